@@ -1,0 +1,7 @@
+add_library(hashbag STATIC cpu/parallel.cpp)
+add_library(hashbag::hashbag ALIAS hashbag)
+target_include_directories(hashbag PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp>)
+target_compile_options(hashbag PRIVATE -Wall -Wextra -fno-math-errno -ffp-contract=off)
+find_package(OpenMP)
+target_link_libraries(hashbag PRIVATE OpenMP::OpenMP_CXX)
+add_subdirectory(features)
