@@ -1,1 +1,28 @@
-"""hashbag."""
+"""Embedding tables for PyTorch that take raw 64-bit ids and train through fused kernels."""
+
+# First, so that the engine shares the OpenMP runtime that torch loads.
+import torch  # noqa: F401
+
+from hashbag import optim
+from hashbag._engine import TableFullError, simd, simd_variants
+from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from hashbag.tables.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from hashbag.tables.handle import Table
+from hashbag.tables.modules import EmbeddingBagCollection, EmbeddingCollection
+
+__all__ = [
+    "DataType",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
+    "JaggedTensor",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "PoolingType",
+    "Table",
+    "TableFullError",
+    "optim",
+    "simd",
+    "simd_variants",
+]

@@ -1,0 +1,86 @@
+// What the parts of the `_engine` module share: a store that Python threads may share, and array plumbing.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <span>
+
+#include "hashbag/hashbag.h"
+
+namespace hashbag::python {
+
+namespace nb = nanobind;
+
+template <typename T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+/// Reaches Python as a DLPack capsule.
+using Capsule = nb::ndarray<>;
+
+template <typename T>
+std::span<const T> span_of(const Vector<T>& array) {
+  return {array.data(), array.size()};
+}
+
+/// Hands `memory` to Python, which frees it with the last array that names it as its owner.
+template <typename Memory>
+nb::capsule owner_of(Memory memory) {
+  auto held = std::make_unique<Memory>(std::move(memory));
+  nb::capsule owner(held.get(), [](void* p) noexcept { delete static_cast<Memory*>(p); });
+  held.release();  // NOLINT(bugprone-unused-return-value): the capsule has it now
+  return owner;
+}
+
+template <typename T>
+Capsule capsule_of(T* data, std::initializer_list<size_t> shape, nb::handle owner) {
+  return Capsule(data, shape, owner, {}, nb::dtype<T>(), nb::device::cpu::value);
+}
+
+/// Adopts torch's thread count and releases the GIL. Take a store's lock only inside it: a thread that holds
+/// the lock never waits for the GIL.
+class Working {
+ public:
+  Working() : threads_(torch_threads()) { set_num_threads(threads_); }
+
+ private:
+  static int torch_threads();
+
+  int threads_;  // initialised first, while the GIL is held
+  nb::gil_scoped_release released_;
+};
+
+struct SharedStore {
+  template <typename... Args>
+  explicit SharedStore(const Args&... args) : store(args...) {}
+
+  template <typename Body>
+  auto reading(const Body& body) const {
+    const Working working;
+    const std::shared_lock lock(mutex);
+    return body(store);
+  }
+
+  template <typename Body>
+  auto writing(const Body& body) {
+    const Working working;
+    const std::unique_lock lock(mutex);
+    return body(store);
+  }
+
+  /// Reads rows of `from`, which is table t's weights or state.
+  Capsule read(size_t t, const Vector<Id>& ids, const Matrix& from) const;
+  void write(size_t t, const Vector<Id>& ids, Matrix& to, const Rows& values);
+
+  Store store;
+  mutable std::shared_mutex mutex;
+};
+
+void bind_tables(nb::module_& m, nb::class_<SharedStore>& store);
+void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store);
+void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store);
+
+}  // namespace hashbag::python

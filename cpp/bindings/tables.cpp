@@ -1,0 +1,127 @@
+// Binds a store's construction, and the reading and writing of its rows.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine.h"
+
+namespace hashbag::python {
+namespace {
+
+using namespace nb::literals;
+
+void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, const Rows& values) {
+  if (values.shape(0) != ids.size() || values.shape(1) != to.width()) {
+    reject("table \"", table.config().name, "\": ", ids.size(), " ids need rows of shape (", ids.size(), ", ",
+           to.width(), "), but got (", values.shape(0), ", ", values.shape(1), ")");
+  }
+}
+
+void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features, bool mean,
+                 double init_min, double init_max, std::optional<int64_t> hash_size,
+                 std::optional<int64_t> max_rows) {
+  TableConfig config{std::move(name),
+                     dim,
+                     std::move(features),
+                     mean ? Pooling::kMean : Pooling::kSum,
+                     static_cast<float>(init_min),
+                     static_cast<float>(init_max),
+                     hash_size,
+                     max_rows};
+  config.validate();
+  new (self) TableConfig(std::move(config));
+}
+
+Capsule ids(const SharedStore& self, size_t t) {
+  auto [pages, count] = self.reading([&](const Store& store) {
+    const Table& table = store.table(t);
+    Pages out(table.size() * sizeof(Id));
+    table.ids(out.as<Id>());
+    return std::pair(std::move(out), table.size());
+  });
+  Id* data = pages.as<Id>();
+  return capsule_of(data, {count}, owner_of(std::move(pages)));
+}
+
+nb::dict stats(const SharedStore& self, size_t t) {
+  const TableStats stats = self.reading([&](const Store& store) { return store.table(t).stats(); });
+  nb::dict result;
+  result["rows"] = stats.rows;
+  result["dim"] = self.store.table(t).dim();
+  result["weight_bytes"] = stats.weight_bytes;
+  result["state_bytes"] = stats.state_bytes;
+  result["index_bytes"] = stats.index_bytes;
+  return result;
+}
+
+}  // namespace
+
+Capsule SharedStore::read(size_t t, const Vector<Id>& ids, const Matrix& from) const {
+  Pages pages = reading([&](const Store& tables) {
+    Pages out(ids.size() * from.width() * sizeof(float));
+    tables.table(t).read(span_of(ids), from, out.as<float>());
+    return out;
+  });
+  auto* data = pages.as<float>();
+  return capsule_of(data, {ids.size(), from.width()}, owner_of(std::move(pages)));
+}
+
+void SharedStore::write(size_t t, const Vector<Id>& ids, Matrix& to, const Rows& values) {
+  check_shape(store.table(t), ids, to, values);
+  writing([&](Store& tables) { tables.table(t).write(span_of(ids), to, values.data()); });
+}
+
+void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
+  nb::class_<TableConfig>(m, "TableConfig")
+      .def("__init__", make_config, "name"_a, "dim"_a, "features"_a, "mean"_a, "init_min"_a, "init_max"_a,
+           "hash_size"_a.none(), "max_rows"_a.none());
+
+  store
+      .def("__init__",
+           [](SharedStore* self, const std::vector<TableConfig>& configs, uint64_t seed) {
+             const Working working;
+             new (self) SharedStore(configs, seed);
+           })
+      .def("copy", [](const SharedStore& self) { return self.reading([](const Store& s) { return new SharedStore(s); }); })
+      .def("ids", ids)
+      .def("stats", stats)
+      .def(
+          "read",
+          [](const SharedStore& self, size_t t, const Vector<Id>& ids) {
+            return self.read(t, ids, self.store.table(t).weights());
+          },
+          "table"_a, "ids"_a.noconvert())
+      .def(
+          "write",
+          [](SharedStore& self, size_t t, const Vector<Id>& ids, const Rows& rows) {
+            self.write(t, ids, self.store.table(t).weights(), rows);
+          },
+          "table"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
+      .def(
+          "erase",
+          [](SharedStore& self, size_t t, const Vector<Id>& ids) {
+            self.writing([&](Store& s) { s.table(t).erase(span_of(ids)); });
+          },
+          "table"_a, "ids"_a.noconvert())
+      .def(
+          "check_assignable",
+          [](const SharedStore& self, size_t t, const Vector<Id>& ids) {
+            self.reading([&](const Store& s) { s.table(t).check_assignable(span_of(ids)); });
+          },
+          "table"_a, "ids"_a.noconvert())
+      .def(
+          "assign",
+          [](SharedStore& self, size_t t, const Vector<Id>& ids, const Rows& rows) {
+            check_shape(self.store.table(t), ids, self.store.table(t).weights(), rows);
+            self.writing([&](Store& s) { s.table(t).assign(span_of(ids), rows.data()); });
+          },
+          "table"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
+      .def("set_frozen", [](SharedStore& self, size_t t, bool frozen) {
+        self.writing([&](Store& s) {
+          s.table(t).set_frozen(frozen);
+          if (frozen) s.drop_gradient(t);
+        });
+      });
+}
+
+}  // namespace hashbag::python

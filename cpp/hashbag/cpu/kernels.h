@@ -1,0 +1,66 @@
+// The vectorised kernels, as a table of functions chosen at run time. Each runs on one thread and allocates
+// nothing.
+#pragma once
+
+#include "hashbag/core/index_view.h"
+#include "hashbag/core/initial.h"
+#include "hashbag/core/rules.h"
+#include "hashbag/core/types.h"
+
+namespace hashbag {
+
+/// Some consecutive bags of one feature, with their rows already found.
+struct BagRange {
+  const float* table;
+  uint32_t dim;
+  Bags bags;
+  uint32_t first_bag;
+  uint32_t end_bag;
+  bool mean;
+  // The next three are indexed by position within the feature.
+  const Id* ids;
+  const Row* rows;
+  const float* weights;          ///< May be null.
+  const InitialValues* initial;  ///< What an absent id reads as; null for zeros.
+};
+
+/// Some distinct rows of one table, each with the terms that add up to its gradient.
+struct RowRange {
+  uint32_t dim;
+  uint32_t count;
+  const Row* rows;
+  const uint32_t* starts;  ///< `count + 1` offsets into `terms`.
+  const Term* terms;
+};
+
+struct Kernels {
+  const char* name;
+
+  /// Writes each id's row, or kNoRow, and returns whether any was absent.
+  bool (*find)(const IndexView& index, const Id* ids, size_t count, Row* rows);
+
+  /// Writes bag b's pooled vector to `out + b * stride`.
+  void (*pool)(const BagRange& range, float* out, size_t stride);
+
+  /// Adds to `out`, by position, the gradient of each id's weight; bag b's is at `gradient + b * stride`.
+  void (*weight_gradients)(const BagRange& range, const float* gradient, size_t stride, float* out);
+
+  /// Packs `count` vectors that lie `stride` apart, and returns whether all their values are finite.
+  bool (*pack)(const float* from, size_t stride, uint32_t dim, size_t count, float* to);
+
+  /// Gives `rows` of `table` the initial values of `ids`.
+  void (*initialize)(const InitialValues& initial, const Id* ids, const Row* rows, size_t count, float* table,
+                     uint32_t dim);
+
+  /// Sums each row's gradient and at once applies the optimizer to the row and its state.
+  void (*update)(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients, float* table,
+                 float* state);
+
+  /// The squared norm of the rows' summed gradients.
+  double (*squared_norm)(const RowRange& range);
+};
+
+/// The variant in use: the one that HASHBAG_SIMD names, or else the widest that this CPU runs.
+const Kernels& kernels();
+
+}  // namespace hashbag

@@ -1,0 +1,115 @@
+// The kernels that read rows: pooling, the gradients of per-id weights, and initial values.
+#pragma once
+
+#include "hashbag/cpu/kernels.h"
+#include "hashbag/cpu/kernels/shape.h"
+
+namespace hashbag::HASHBAG_VARIANT {
+
+template <typename Part>
+HASHBAG_SHARED Vec initial_part(const InitialValues& initial, uint64_t row_key, Part part) {
+  return part.trim(initial.at<Math>(row_key, lane_numbers() + part.index * kLanes));
+}
+
+/// Reads the rows of a BagRange in order, behind a rolling prefetch. Unless `kInitial`, an absent id reads
+/// the table's row of zeros.
+template <typename S, bool kInitial>
+struct RowReader {
+  S shape;
+  const BagRange range;
+  uint32_t last;
+
+  HASHBAG_SHARED RowReader(S row_shape, const BagRange& bags)
+      : shape(row_shape), range(bags), last(bags.bags.begin(bags.end_bag) - 1) {
+    const uint32_t first = range.bags.begin(range.first_bag);
+    for (uint32_t i = first; i < least(first + shape.lookahead(), last + 1); ++i) prefetch(i);
+  }
+
+  HASHBAG_SHARED void prefetch(uint32_t i) const {
+    S::prefetch(range.table + range.rows[i] * shape.dim(), shape.dim());
+  }
+
+  /// Calls `body(part, values)` for each vector of the row at position `i`.
+  template <typename Body>
+  HASHBAG_SHARED void read(uint32_t i, const Body& body) const {
+    prefetch(least(i + shape.lookahead(), last));
+    if (kInitial && range.rows[i] == kNoRow) {
+      const InitialValues initial = *range.initial;
+      const uint64_t key = initial.row_key(range.ids[i]);
+      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, initial_part(initial, key, part)); });
+    } else {
+      const float* row = range.table + range.rows[i] * shape.dim();
+      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, part.load(row)); });
+    }
+  }
+};
+
+template <bool kInitial, bool kWeighted, typename S>
+__attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* out, size_t stride) {
+  const RowReader<S, kInitial> reader(shape, bags);
+  const BagRange& range = reader.range;
+  typename S::Values sum;
+  uint32_t i = range.bags.begin(range.first_bag);
+  for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
+    const uint32_t end = range.bags.begin(bag + 1);
+    const uint32_t length = end - i;
+    S::prefetch(out + least(bag + shape.lookahead() / 2, range.end_bag - 1) * stride, shape.dim());
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] = Vec{}; });
+    for (; i < end; ++i) {
+      const float weight = kWeighted && range.weights != nullptr ? range.weights[i] : 1.0F;
+      reader.read(i, [&](auto part, Vec values) HASHBAG_INLINE_LAMBDA {
+        sum[part.index] += kWeighted ? values * weight : values;
+      });
+    }
+    if (range.mean && length > 1) {
+      const auto divisor = static_cast<float>(length);
+      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] /= divisor; });
+    }
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { part.store(out + bag * stride, sum[part.index]); });
+  }
+}
+
+inline void pool(const BagRange& range, float* out, size_t stride) {
+  with_shape(range.dim, [&](auto shape) {
+    if (range.initial != nullptr) {
+      pool_bags<true, true>(shape, range, out, stride);
+    } else if (range.weights != nullptr) {
+      pool_bags<false, true>(shape, range, out, stride);
+    } else {
+      pool_bags<false, false>(shape, range, out, stride);
+    }
+  });
+}
+
+template <bool kInitial>
+void dot_rows(const BagRange& range, const float* gradient, size_t stride, float* out) {
+  const RowReader<Shape<0, false>, kInitial> reader({range.dim}, range);
+  for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
+    const uint32_t begin = range.bags.begin(bag);
+    const uint32_t end = range.bags.begin(bag + 1);
+    const float divisor = range.mean ? static_cast<float>(end - begin) : 1.0F;
+    for (uint32_t i = begin; i < end; ++i) {
+      Vec dot{};
+      reader.read(i, [&](auto part, Vec values)
+                         HASHBAG_INLINE_LAMBDA { dot += values * part.load(gradient + bag * stride); });
+      out[i] += sum_lanes(dot) / divisor;
+    }
+  }
+}
+
+inline void weight_gradients(const BagRange& range, const float* gradient, size_t stride, float* out) {
+  (range.initial != nullptr ? dot_rows<true> : dot_rows<false>)(range, gradient, stride, out);
+}
+
+inline void initialize(const InitialValues& values, const Id* ids, const Row* rows, size_t count, float* table,
+                       uint32_t dim) {
+  const InitialValues initial = values;
+  const Shape<0, false> shape{dim};
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t key = initial.row_key(ids[i]);
+    float* row = table + rows[i] * shape.dim();
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { part.store(row, initial_part(initial, key, part)); });
+  }
+}
+
+}  // namespace hashbag::HASHBAG_VARIANT

@@ -1,0 +1,102 @@
+// The kernels that handle gradients: keeping them, and summing them by row for an update or a norm.
+#pragma once
+
+#include "hashbag/cpu/kernels.h"
+#include "hashbag/cpu/kernels/shape.h"
+
+namespace hashbag::HASHBAG_VARIANT {
+
+inline bool pack(const float* from, size_t stride, uint32_t dim, size_t count, float* to) {
+  return with_shape(dim, [=](auto shape) {
+    Words spoiled{};
+    for (size_t i = 0; i < count; ++i) {
+      shape.prefetch(from + least(i + shape.lookahead(), count - 1) * stride, shape.dim());
+      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
+        const Vec values = part.load(from + i * stride);
+        part.store(to + i * shape.dim(), values);
+        // NOLINTNEXTLINE(misc-redundant-expression): zero, except for an infinity or a NaN
+        spoiled |= __builtin_bit_cast(Words, values - values);
+      });
+    }
+    return sum_lanes(__builtin_bit_cast(Vec, spoiled)) == 0.0F;
+  });
+}
+
+/// Sums the terms of row `r`, always in the order of their occurrence.
+template <typename S>
+HASHBAG_SHARED void sum_terms(S shape, const RowRange& range, uint32_t r, typename S::Values& sum) {
+  const uint32_t last = range.starts[range.count] - 1;
+  const auto add = [&](uint32_t k, bool first) HASHBAG_INLINE_LAMBDA {
+    S::prefetch(range.terms[least(k + shape.lookahead() / 2, last)].gradient, shape.dim());
+    const Term term = range.terms[k];
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
+      const Vec values = part.load(term.gradient) * term.weight;
+      sum[part.index] = first ? values : sum[part.index] + values;
+    });
+  };
+  const uint32_t end = range.starts[r + 1];
+  add(range.starts[r], true);
+  for (uint32_t k = range.starts[r] + 1; k < end; ++k) add(k, false);
+}
+
+template <typename S>
+HASHBAG_SHARED float sum_squares(S shape, const typename S::Values& values) {
+  Vec squares{};
+  shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { squares += values[part.index] * values[part.index]; });
+  return sum_lanes(squares);
+}
+
+template <typename Rule, typename S>
+__attribute__((noinline)) void update_rows(S shape, const RowRange range, const Coefficients c, float* table,
+                                           float* states) {
+  const size_t dim = shape.dim();
+  const size_t width = rules::state_width(Rule{}, static_cast<uint32_t>(dim));
+  const float per_column = 1.0F / static_cast<float>(dim);
+  const auto prefetch = [&](uint32_t r) HASHBAG_INLINE_LAMBDA {
+    S::prefetch(table + range.rows[r] * dim, dim);
+    if constexpr (Rule::kPerValue + Rule::kPerRow > 0) S::prefetch(states + range.rows[r] * width, width);
+  };
+  for (uint32_t r = 0; r < least(shape.lookahead(), range.count); ++r) prefetch(r);
+
+  typename S::Values gradient;
+  for (uint32_t r = 0; r < range.count; ++r) {
+    prefetch(least(r + shape.lookahead(), range.count - 1));
+    sum_terms(shape, range, r, gradient);
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { gradient[part.index] *= c.gradient_scale; });
+
+    float* row = table + range.rows[r] * dim;
+    float* state = states + range.rows[r] * width;
+    float factor = 0.0F;
+    if constexpr (Rule::kPerRow > 0) {
+      factor = Rule::template row_factor<Math>(c, sum_squares(shape, gradient) * per_column, state[width - 1]);
+    }
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
+      Vec kept[Rule::kPerValue + 1];
+      for (uint32_t k = 0; k != Rule::kPerValue; ++k) kept[k] = part.load(state + k * dim);
+      part.store(row, rules::updated<Rule, Math>(c, part.load(row), gradient[part.index], kept, factor));
+      for (uint32_t k = 0; k != Rule::kPerValue; ++k) part.store(state + k * dim, kept[k]);
+    });
+  }
+}
+
+inline void update(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients, float* table,
+                   float* state) {
+  rules::visit(algorithm, [&](auto rule) {
+    with_shape(range.dim,
+               [&](auto shape) { update_rows<decltype(rule)>(shape, range, coefficients, table, state); });
+  });
+}
+
+inline double squared_norm(const RowRange& rows) {
+  return with_shape(rows.dim, [range = rows](auto shape) {
+    typename decltype(shape)::Values gradient;
+    double total = 0;
+    for (uint32_t r = 0; r < range.count; ++r) {
+      sum_terms(shape, range, r, gradient);
+      total += sum_squares(shape, gradient);
+    }
+    return total;
+  });
+}
+
+}  // namespace hashbag::HASHBAG_VARIANT

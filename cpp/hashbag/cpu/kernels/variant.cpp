@@ -1,0 +1,21 @@
+// One variant's table of kernels. The build compiles this file once for each instruction set.
+#include "hashbag/cpu/kernels.h"
+#include "hashbag/cpu/kernels/find.h"
+#include "hashbag/cpu/kernels/pool.h"
+#include "hashbag/cpu/kernels/update.h"
+
+namespace hashbag::HASHBAG_VARIANT {
+
+extern const Kernels kKernels;
+const Kernels kKernels = {
+    .name = HASHBAG_VARIANT_NAME,
+    .find = find,
+    .pool = pool,
+    .weight_gradients = weight_gradients,
+    .pack = pack,
+    .initialize = initialize,
+    .update = update,
+    .squared_norm = squared_norm,
+};
+
+}  // namespace hashbag::HASHBAG_VARIANT

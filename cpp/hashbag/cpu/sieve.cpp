@@ -1,0 +1,68 @@
+#include "hashbag/cpu/sieve.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "hashbag/core/hash.h"
+
+namespace hashbag {
+namespace {
+
+int slot_bits(uint32_t count) { return static_cast<int>(std::bit_width(count)) + 1; }
+
+/// One round over `count` positions, given in rising order by `position`. Writes the first position of each
+/// one's id to `leaders`, except for the losers, which it lists and counts.
+template <typename Position>
+uint32_t sift(const Id* ids, uint32_t count, Position position, uint64_t multiplier, uint32_t* slots,
+              uint32_t* leaders, uint32_t* losers) {
+  const int shift = 64 - slot_bits(count);
+  const auto slot = [=](Id id) { return (static_cast<uint64_t>(id) * multiplier) >> shift; };
+  // Backwards, so that the first occurrence wins. Only slots written here are read, so none is cleared.
+  for (uint32_t k = count; k-- > 0;) slots[slot(ids[position(k)])] = position(k);
+  uint32_t lost = 0;
+  for (uint32_t k = 0; k < count; ++k) {
+    const uint32_t i = position(k);
+    const Id id = ids[i];
+    const uint32_t winner = slots[slot(id)];
+    const bool loses = ids[winner] != id;
+    leaders[i] = winner;
+    losers[lost] = i;
+    lost += loses ? 1 : 0;
+  }
+  return lost;
+}
+
+}  // namespace
+
+uint32_t Sieve::run(const Id* ids, uint32_t count, uint32_t* starts) {
+  const size_t room = size_t{count} + 1;
+  uint32_t* const groups = groups_ = memory_.fit(2 * room + (size_t{1} << slot_bits(count)));
+  uint32_t* const firsts = firsts_ = groups + room;
+  uint32_t* const slots = firsts + room;
+
+  uint32_t* const losers = firsts;  // free until the rounds are over
+  uint64_t multiplier = kGolden;
+  uint32_t lost = sift(ids, count, [](uint32_t k) { return k; }, multiplier, slots, groups, losers);
+  while (lost > 0) {
+    multiplier = mix64(multiplier) | 1;
+    lost = sift(ids, lost, [=](uint32_t k) { return losers[k]; }, multiplier, slots, groups, losers);
+  }
+
+  // A leader comes before its followers, so one pass turns leaders' positions into group numbers.
+  uint32_t distinct = 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    const uint32_t leader = groups[i];
+    groups[i] = distinct;
+    groups[i] = groups[leader];
+    firsts[distinct] = i;
+    distinct += leader == i ? 1 : 0;
+  }
+
+  std::fill_n(starts, size_t{distinct} + 1, 0);
+  for (uint32_t i = 0; i < count; ++i) ++starts[groups[i] + 1];
+  uint32_t before = 0;
+  for (uint32_t g = 1; g <= distinct; ++g) before += std::exchange(starts[g], before);
+  return distinct;
+}
+
+}  // namespace hashbag

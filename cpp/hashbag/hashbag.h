@@ -1,0 +1,8 @@
+// The engine's C++ interface. docs/cpp.md shows its use.
+#pragma once
+
+#include "hashbag/core/errors.h"
+#include "hashbag/cpu/parallel.h"
+#include "hashbag/cpu/simd.h"
+#include "hashbag/store/optimizer.h"
+#include "hashbag/store/store.h"

@@ -1,0 +1,223 @@
+#include "hashbag/store/table.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "hashbag/core/errors.h"
+#include "hashbag/cpu/kernels.h"
+#include "hashbag/cpu/parallel.h"
+#include "hashbag/cpu/sort.h"
+#include "hashbag/store/insertion.h"
+
+namespace hashbag {
+namespace {
+
+constexpr size_t kGrain = 2048;
+constexpr size_t kAhead = 16;
+
+TableConfig completed(TableConfig config) {
+  config.validate();
+  if (config.features.empty()) config.features = {config.name};
+  return config;
+}
+
+/// Finds `ids` on all threads and inserts the absent ones.
+struct Placement {
+  Placement(Table& table, std::span<const Id> ids, bool lift_limit) : rows(ids.size()), insertion(table, ids.size()) {
+    parallel_ranges(ids.size(), kGrain,
+                    [&](size_t begin, size_t end) { table.find(ids.subspan(begin, end - begin), &rows[begin]); });
+    if (lift_limit) insertion.lift_limit();
+    insertion.complete(ids, rows.data());
+  }
+
+  Scratch<Row> rows;
+  Insertion insertion;
+};
+
+}  // namespace
+
+Table::Table(TableConfig config, uint64_t seed)
+    : config_(completed(std::move(config))),
+      initial_{hash_text(config_.name, seed), config_.init_min, config_.init_max},
+      weights_(static_cast<uint32_t>(config_.dim)),
+      size_(static_cast<size_t>(config_.hash_size.value_or(0))) {
+  weights_.grow(size_ + 1);
+  parallel_ranges(size_, kGrain, [&](size_t begin, size_t end) {
+    std::array<Id, kGrain> keys{};
+    std::array<Row, kGrain> rows{};
+    std::iota(keys.begin(), keys.end(), static_cast<Id>(begin));
+    std::iota(rows.begin(), rows.end(), static_cast<Row>(begin + 1));
+    kernels().initialize(initial_, keys.data(), rows.data(), end - begin, weights_.data(), dim());
+  });
+}
+
+TableStats Table::stats() const {
+  size_t state_bytes = 0;
+  for (const auto& weak : states_) {
+    if (const auto state = weak.lock()) state_bytes += (weights_.rows() - 1) * state->width() * sizeof(float);
+  }
+  return {.rows = size_,
+          .weight_bytes = (weights_.rows() - 1) * dim() * sizeof(float),
+          .state_bytes = state_bytes,
+          .index_bytes = config_.hash_size ? 0 : index_.bytes()};
+}
+
+void Table::ids(Id* out) const {
+  if (config_.hash_size) {
+    std::iota(out, out + size_, Id{0});
+    return;
+  }
+  index_.for_each([next = out](Id id, Row /*row*/) mutable { *next++ = id; });
+  sort_ids({out, size_});
+}
+
+bool Table::find(std::span<const Id> ids, Row* rows) const {
+  if (!config_.hash_size) return kernels().find(index_.view(), ids.data(), ids.size(), rows);
+  const int64_t hash_size = *config_.hash_size;
+  for (size_t i = 0; i < ids.size(); ++i) rows[i] = static_cast<Row>(fold(ids[i], hash_size) + 1);
+  return false;
+}
+
+void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const {
+  const size_t width = from.width();
+  parallel_ranges(ids.size(), kGrain, [&](size_t begin, size_t end) {
+    std::array<Row, kGrain> rows;
+    const size_t count = end - begin;
+    find(ids.subspan(begin, count), rows.data());
+    // State grows only when it is written, so it may lack the newest rows.
+    for (size_t i = 0; i < count; ++i) rows[i] = rows[i] < from.rows() ? rows[i] : kNoRow;
+    for (size_t i = 0; i < count; ++i) {
+      __builtin_prefetch(from[rows[std::min(i + kAhead, count - 1)]]);
+      std::copy_n(from[rows[i]], width, out + (begin + i) * width);
+    }
+  });
+}
+
+void Table::write(std::span<const Id> ids, Matrix& to, const float* values) {
+  Placement placed(*this, ids, false);
+  to.grow(weights_.rows());
+  if (&to != &weights_) placed.insertion.initialize(0, placed.insertion.size());
+  placed.insertion.commit();
+  scatter(placed.rows.data(), ids.size(), to, values);
+}
+
+void Table::scatter(const Row* rows, size_t count, Matrix& to, const float* values) noexcept {
+  touch();
+  // Each row has one writer, who goes in order, so the last duplicate wins.
+  const auto writers = static_cast<uint32_t>(count < kGrain ? 1 : num_threads());
+  const size_t width = to.width();
+  const auto run_bits = static_cast<int>(std::bit_width(count / 64));
+  parallel_for(writers, count, [&](size_t writer, int) {
+    for (size_t i = 0; i < count; ++i) {
+      if (static_cast<uint32_t>(uint64_t{rows[i]} >> run_bits) % writers != writer) continue;
+      __builtin_prefetch(to[rows[std::min(i + kAhead, count - 1)]]);
+      std::copy_n(values + i * width, width, to[rows[i]]);
+    }
+  });
+}
+
+void Table::erase(std::span<const Id> ids) {
+  touch();
+  if (config_.hash_size) {
+    for (const Id id : ids) {
+      const Id key = fold(id, *config_.hash_size);
+      const auto row = static_cast<Row>(key + 1);
+      kernels().initialize(initial_, &key, &row, 1, weights_.data(), dim());
+      clear_state(row);
+    }
+    return;
+  }
+  ++erasures_;
+  const IndexView& index = index_.view();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    __builtin_prefetch(index.buckets + index.home(ids[std::min(i + kAhead, ids.size() - 1)]));
+    remove(ids[i]);
+  }
+}
+
+void Table::check_assignable(std::span<const Id> ids) const {
+  if (ids.size() > max_rows()) {
+    reject<TableFullError>("table \"", config_.name, "\": cannot load ", ids.size(), " rows; max_rows is ",
+                           max_rows());
+  }
+  if (!config_.hash_size) return;
+  Id next = 0;
+  if (ids.size() != size_ || !std::ranges::all_of(ids, [&](Id id) { return id == next++; })) {
+    reject("table \"", config_.name, "\": a table of hash_size ", size_, " loads exactly the ids 0 to ", size_ - 1,
+           " in order, but was given ", ids.size(), ids.size() == size_ ? " others" : " ids");
+  }
+}
+
+void Table::assign(std::span<const Id> ids, const float* rows) {
+  check_assignable(ids);
+  const bool may_hold_others = size_ > 0 && !config_.hash_size;
+  Placement placed(*this, ids, true);
+  std::vector<Id> others;
+  if (may_hold_others) {
+    std::vector<bool> stays(weights_.rows());
+    for (size_t i = 0; i < ids.size(); ++i) stays[placed.rows[i]] = true;
+    index_.for_each([&](Id id, Row row) {
+      if (!stays[row]) others.push_back(id);
+    });
+  }
+  placed.insertion.commit();
+  scatter(placed.rows.data(), ids.size(), weights_, rows);
+  erase(others);
+}
+
+std::shared_ptr<Matrix> Table::new_state(uint32_t width) {
+  auto state = std::make_shared<Matrix>(width);
+  state->grow(1);
+  std::erase_if(states_, [](const auto& weak) { return weak.expired(); });
+  states_.emplace_back(state);
+  return state;
+}
+
+bool Table::has_optimizer() const {
+  return std::ranges::any_of(states_, [](const auto& weak) { return !weak.expired(); });
+}
+
+Row Table::add(Id id, uint64_t limit) {
+  if (size_ >= limit) {
+    reject<TableFullError>("table \"", config_.name, "\" is full: new ids would take it past ",
+                           config_.max_rows ? "max_rows=" : "the limit of ", limit,
+                           " rows. Raise max_rows, erase ids, or use hash_size");
+  }
+  if (free_ == kNoRow) {
+    weights_.grow(weights_.rows() + 1);
+    const auto row = static_cast<Row>(weights_.rows() - 1);
+    try {
+      index_.add(id, row);
+    } catch (...) {
+      free_ = row;  // still zeros, which ends the list
+      throw;
+    }
+    ++size_;
+    return row;
+  }
+  const Row row = free_;
+  index_.add(id, row);
+  std::memcpy(&free_, weights_[row], sizeof(Row));
+  ++size_;
+  return row;
+}
+
+void Table::remove(Id id) noexcept {
+  const Row row = index_.erase(id);
+  if (row == kNoRow) return;
+  clear_state(row);
+  std::memcpy(weights_[row], &free_, sizeof(Row));
+  free_ = row;
+  --size_;
+}
+
+void Table::clear_state(Row row) noexcept {
+  for (const auto& weak : states_) {
+    if (const auto state = weak.lock()) state->clear(row);
+  }
+}
+
+}  // namespace hashbag

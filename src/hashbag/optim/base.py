@@ -1,0 +1,176 @@
+"""What makes the engine's fused update a `torch.optim.Optimizer`."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from hashbag import _engine
+from hashbag.optim.state import StateLayout
+from hashbag.tables.arrays import floats, from_dlpack, integers
+from hashbag.tables.collection import groups_in
+from hashbag.tables.group import TableGroup
+from hashbag.tables.sentinel import watched_scalar
+
+Selection = list[tuple[TableGroup, list[int]]]
+
+_SCALED_BY_TORCH = (
+    "the model's gradients were scaled after backward(), as torch.nn.utils.clip_grad_norm_ does, but that "
+    "cannot reach the tables. Use hashbag.optim.clip_grad_norm_(model, max_norm), or scale the loss"
+)
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Has one parameter group for each table, whose name is the group's `"table"`.
+
+    A group's parameter is a private scalar. The first one's gradient is the signal to and from `GradScaler`:
+    infinite once a table's gradient has overflowed, and otherwise 1, until `unscale_` multiplies it.
+    """
+
+    _algorithm: ClassVar[_engine.Algorithm]
+    _layout: ClassVar[StateLayout]
+    _step_supports_amp_scaling = True
+
+    def __init__(self, model: torch.nn.Module, tables: Iterable[str] | None, defaults: dict[str, Any]) -> None:
+        for name, value in defaults.items():
+            if name != "betas" and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, but is {value}")
+        groups = groups_in(model)
+        selection = _select(groups, tables)
+        names = [group.specs[table].name for group, chosen in selection for table in chosen]
+        scalars = [torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True) for _ in names]
+        super().__init__([{"params": [p], "table": name} for p, name in zip(scalars, names, strict=True)], defaults)
+        self._attach(selection, groups)
+
+    def _attach(self, selection: Selection, model_groups: list[TableGroup]) -> None:
+        self._selection = selection
+        self._model_groups = model_groups
+        self._parts = self._new_parts()
+        self._count = 0
+        self._signal, self._signal_tensor = watched_scalar(1.0)
+        self.param_groups[0]["params"][0].grad = self._signal_tensor
+        for group, _ in selection:
+            group.optimizers.add(self)
+        for group in model_groups:
+            group.siblings.update(other for other in model_groups if other is not group)
+
+    def _new_parts(self) -> list[_engine.Optimizer]:
+        return [_engine.Optimizer(group.store, self._algorithm, chosen) for group, chosen in self._selection]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_selection"):
+            raise ValueError("a hashbag optimizer trains tables only; give dense parameters a torch optimizer")
+        super().add_param_group(param_group)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Sums each touched row's gradient since the last step, updates the row once, and drops the gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        scale = self._unscale()
+        found_inf = getattr(self, "found_inf", None)  # GradScaler sets this and grad_scale around a step
+        if found_inf is None:
+            if scale != 1:
+                raise RuntimeError(f"{_SCALED_BY_TORCH}. After unscale_, step through the GradScaler")
+        elif found_inf.item():
+            self.zero_grad()
+            return loss
+        elif (grad_scale := getattr(self, "grad_scale", None)) is not None:
+            scale /= float(grad_scale)
+        for group, _ in self._selection:
+            if group.sentinel.scaled(scale) and group.store.has_gradient():
+                raise RuntimeError(_SCALED_BY_TORCH)
+
+        self._count += _engine.step(self._parts, self.param_groups, self._count + 1, scale)
+        self._signal[0] = 1.0
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients of this optimizer's tables."""
+        for part in self._parts:
+            part.drop_gradients()
+        self._signal[0] = 1.0
+
+    def signal_overflow(self) -> None:
+        self._signal[0] = math.inf if any(part.overflowed() for part in self._parts) else 1.0
+
+    def unscale_factors(self, group: TableGroup) -> dict[int, float]:
+        return dict.fromkeys(dict(self._selection)[group], self._unscale())
+
+    def _unscale(self) -> float:
+        # Without a scaler, an overflow spoils only its own rows.
+        return self._signal[0] if math.isfinite(self._signal[0]) else 1.0
+
+    def _tables(self, parts: list[_engine.Optimizer]) -> Iterator[tuple[TableGroup, int, _engine.Optimizer, int]]:
+        """For each parameter group: its table, and where `parts` keep that table's state."""
+        for (group, chosen), part in zip(self._selection, parts, strict=True):
+            for position, table in enumerate(chosen):
+                yield group, table, part, position
+
+    def _export(self) -> list[dict[str, Any]]:
+        entries = []
+        for group, table, part, position in self._tables(self._parts):
+            entry: dict[str, Any] = {"step": self._count}
+            if self._layout.names:
+                ids = entry["ids"] = group.ids(table)
+                matrix = from_dlpack(part.read_state(position, integers(ids, "ids")))
+                entry.update(self._layout.split(matrix, group.specs[table].dim))
+            entries.append(entry)
+        return entries
+
+    def _import(self, entries: list[dict[str, Any]]) -> None:
+        parts = self._new_parts()
+        tables = list(zip(self._tables(parts), entries, strict=True))
+        for (group, table, _, _), entry in tables:
+            self._layout.check(entry, group.specs[table])
+        for (_, _, part, position), entry in tables if self._layout.names else ():
+            part.write_state(position, integers(entry["ids"].cpu(), "ids"), floats(self._layout.join(entry), "state", 2))
+        self._parts = parts
+        self._count = int(entries[0]["step"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each table's entry in `"state"` has the step count, the ids, and their state."""
+        for group, entry in zip(self.param_groups, self._export(), strict=True):
+            self.state[group["params"][0]] = entry
+        try:
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """An id that its table lacks is inserted, so the model's state may be loaded before or after."""
+        names = [group["table"] for group in self.param_groups]
+        saved = {group.get("table"): group for group in state_dict["param_groups"]}
+        if set(saved) != set(names):
+            raise ValueError(f"this optimizer has the tables {names}, but the saved one had {list(saved)}")
+        self._import([state_dict["state"].get(saved[name]["params"][0], {}) for name in names])
+        super().load_state_dict({"state": {}, "param_groups": [saved[name] for name in names]})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "tables": (self._selection, self._model_groups, self._export())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        tables = state.pop("tables", None)  # absent when torch's load_state_dict calls this
+        super().__setstate__(state)
+        if tables is not None:
+            selection, model_groups, entries = tables
+            self._attach(selection, model_groups)
+            self._import(entries)
+
+
+def _select(groups: list[TableGroup], tables: Iterable[str] | None) -> Selection:
+    if isinstance(tables, str):
+        raise TypeError(f"tables must be a list of names, but is the string {tables!r}")
+    known = [spec.name for group in groups for spec in group.specs]
+    wanted = set(known if tables is None else tables)
+    if unknown := wanted.difference(known):
+        raise ValueError(f"the model has no tables named {sorted(unknown)}; its tables are {known}")
+    if not wanted:
+        raise ValueError("the optimizer was given no hashbag tables")
+    selection = [(group, [t for t, spec in enumerate(group.specs) if spec.name in wanted]) for group in groups]
+    return [(group, chosen) for group, chosen in selection if chosen]

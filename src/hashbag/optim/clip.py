@@ -1,0 +1,37 @@
+"""Gradient clipping by the joint norm of dense parameters and tables."""
+
+import math
+
+import torch
+
+from hashbag.tables.collection import groups_in
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def clip_grad_norm_(model: torch.nn.Module, max_norm: float, *, error_if_nonfinite: bool = False) -> torch.Tensor:
+    """Scales all of `model`'s gradients so that their 2-norm is at most `max_norm`; returns the norm before.
+
+    A table's part of the norm is that of its rows' summed gradients. Under `GradScaler`, first call `unscale_`
+    for every optimizer.
+    """
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm cannot be {max_norm}")
+    groups = groups_in(model)
+    sentinels = {id(group.sentinel.parameter) for group in groups}
+    dense = [p for p in model.parameters() if id(p) not in sentinels]
+    squares = float(torch.nn.utils.get_total_norm([p.grad for p in dense if p.grad is not None])) ** 2
+    for group in groups:
+        factors: dict[int, float] = {}
+        for optimizer in group.optimizers:
+            factors.update(optimizer.unscale_factors(group))
+        squares += sum(s * factors.get(t, 1.0) ** 2 for t, s in enumerate(group.store.squared_gradient_norms()))
+
+    norm = torch.tensor(math.sqrt(squares), dtype=torch.float32)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"the gradients' norm is {float(norm)}, so they cannot be clipped")
+    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
+    scale = float(torch.clamp(max_norm / (norm + 1e-6), max=1.0))  # torch's formula
+    for group in groups:
+        group.store.scale_gradients(scale)
+    return norm

@@ -1,0 +1,1 @@
+"""The table modules, and what joins them to autograd."""

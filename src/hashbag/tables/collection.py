@@ -1,0 +1,121 @@
+"""What the pooled and the unpooled collection have in common as modules."""
+
+import collections
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from hashbag.jagged import JaggedTensor
+from hashbag.tables import state
+from hashbag.tables.config import specify
+from hashbag.tables.group import TableGroup
+from hashbag.tables.handle import Table
+from hashbag.tables.lookup import lookup
+
+Device = torch.device | str | None
+Self = TypeVar("Self", bound="Collection")
+
+
+class Collection(torch.nn.Module):
+    _state_prefix: ClassVar[str]  # TorchRec's, so that its state dicts load
+
+    def __init__(self, tables: Iterable[Any], device: Device, seed: int) -> None:
+        super().__init__()
+        _require_cpu(torch.device(device or "cpu"))
+        self._configs = list(tables)
+        specs = [specify(config) for config in self._configs]
+        if not specs:
+            raise ValueError("a collection needs at least one table")
+        self.sentinel = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
+        self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel)
+        self._indices = {spec.name: index for index, spec in enumerate(specs)}
+
+        readers = collections.Counter(feature for spec in specs for feature in spec.features)
+        self._names_by_table = [
+            [feature if readers[feature] == 1 else f"{feature}@{spec.name}" for feature in spec.features]
+            for spec in specs
+        ]
+        self._names = [name for names in self._names_by_table for name in names]
+        for config, spec in zip(self._configs, specs, strict=True):
+            config.feature_names = list(spec.features)  # as TorchRec does; its models read them back
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def table(self, name: str) -> Table:
+        """The handle of one table."""
+        if name not in self._indices:
+            raise KeyError(f'there is no table "{name}"; the tables are {list(self._indices)}')
+        return Table(self._group, self._indices[name])
+
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        super().requires_grad_(requires_grad)
+        for table in range(len(self._indices)):
+            self._group.set_frozen(table, not requires_grad)
+        return self
+
+    def extra_repr(self) -> str:
+        return "\n".join(repr(self.table(name)) for name in self._indices)
+
+    def _unpooled(self, features: Any, with_ids: bool) -> dict[str, JaggedTensor]:
+        outputs = lookup(self._group, features, pooled=False, training=self.training, weighted=False)
+        keys = list(features.keys())
+        lengths = features.lengths() if hasattr(features, "lengths") else features.offsets().diff()
+        lengths = lengths.reshape(len(keys), len(lengths) // len(keys))
+        lengths_of = dict(zip(keys, lengths.unbind(), strict=True))
+        ids_of = dict(zip(keys, features.values().split(lengths.sum(1).tolist()), strict=True)) if with_ids else {}
+        read = (feature for spec in self._group.specs for feature in spec.features)
+        result = {}
+        for name, feature, values in zip(self._names, read, outputs, strict=True):
+            # So that compiled code which follows is not specialised to this batch's number of ids.
+            torch._dynamo.maybe_mark_dynamic(values, 0)
+            result[name] = JaggedTensor(values, weights=ids_of.get(feature), lengths=lengths_of[feature])
+        return result
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Rows and outputs are fp32 on the CPU whatever the rest of the model is converted to.
+        _require_cpu(fn(torch.zeros(1, device="cpu")).device)
+        for module in self.children() if recurse else ():
+            module._apply(fn)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state.save(self._group, destination, prefix + self._state_prefix)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state.load(self._group, state_dict, prefix + self._state_prefix, missing_keys, error_msgs)
+        ours = state.keys(self._group, prefix + self._state_prefix)
+        unexpected_keys.extend(key for key in state_dict if key.startswith(prefix) and key not in ours)
+
+
+def groups_in(model: torch.nn.Module) -> list[TableGroup]:
+    """The tables of every collection in `model`."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"expected a collection or a module that holds one, but got {type(model).__name__}; "
+            "pass the model itself, not its parameters"
+        )
+    groups = list(dict.fromkeys(module._group for module in model.modules() if isinstance(module, Collection)))
+    for name, count in collections.Counter(spec.name for group in groups for spec in group.specs).items():
+        if count > 1:
+            raise ValueError(f'two tables in the model are named "{name}"')
+    return groups
+
+
+def _require_cpu(device: torch.device) -> None:
+    # TorchRec programs ask for "meta" to put off allocation, which growing tables do anyway.
+    if device.type not in ("cpu", "meta"):
+        raise ValueError(f"hashbag's tables live in CPU memory and cannot be placed on {device}")

@@ -1,0 +1,150 @@
+"""Table configurations, ours and TorchRec's, and their translation for the engine."""
+
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from hashbag import _engine
+
+DEFAULT_INIT_BOUND = 0.01
+
+
+class PoolingType(str, enum.Enum):
+    SUM = "sum"
+    MEAN = "mean"
+
+
+class DataType(enum.Enum):
+    FP32 = "FP32"
+
+
+@dataclasses.dataclass
+class EmbeddingConfig:
+    """One table. `name` and `embedding_dim` are required; the fields are in TorchRec's order."""
+
+    num_embeddings: int | None = None
+    embedding_dim: int = 0
+    name: str = ""
+    data_type: DataType = DataType.FP32
+    feature_names: list[str] = dataclasses.field(default_factory=list)
+    weight_init_max: float | None = None
+    weight_init_min: float | None = None
+    _: dataclasses.KW_ONLY
+    init_fn: Callable[[torch.Tensor], Any] | None = None
+    hash_size: int | None = None
+    max_rows: int | None = None
+
+    def get_weight_init_max(self) -> float:
+        return DEFAULT_INIT_BOUND if self.weight_init_max is None else self.weight_init_max
+
+    def get_weight_init_min(self) -> float:
+        return -DEFAULT_INIT_BOUND if self.weight_init_min is None else self.weight_init_min
+
+    def num_features(self) -> int:
+        return len(self.feature_names) or 1
+
+
+@dataclasses.dataclass
+class EmbeddingBagConfig(EmbeddingConfig):
+    """One table whose bags are pooled by `"sum"` or `"mean"`."""
+
+    pooling: PoolingType | str = dataclasses.field(default=PoolingType.SUM, kw_only=True)
+
+
+class TableSpec(NamedTuple):
+    """A configuration as plain, checked values: the arguments of `_engine.TableConfig`."""
+
+    name: str
+    dim: int
+    features: tuple[str, ...]
+    mean: bool
+    init_min: float
+    init_max: float
+    hash_size: int | None
+    max_rows: int | None
+
+
+_HONOURED = {field.name for field in dataclasses.fields(EmbeddingBagConfig)}
+
+
+def specify(config: Any) -> TableSpec:
+    """Reads one of our configurations or TorchRec's, and refuses whatever it cannot honour."""
+    if not dataclasses.is_dataclass(config) or not hasattr(config, "get_weight_init_min"):
+        raise TypeError(f"tables must be EmbeddingBagConfig or EmbeddingConfig objects, but one is {config!r}")
+    return _Reader(config).spec()
+
+
+class _Reader:
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.table = f'table "{config.name}"'
+
+    def spec(self) -> TableSpec:
+        config = self.config
+        if not isinstance(config.name, str):
+            raise TypeError(f"a table's name must be a string, but one is {config.name!r}")
+        self.refuse_foreign_fields()
+        self.choice("data_type", "fp32")
+        if (self.integer("num_embeddings") or 0) < 0:
+            raise ValueError(f"{self.table}: num_embeddings cannot be {config.num_embeddings}")
+        spec = TableSpec(
+            config.name,
+            self.integer("embedding_dim") or 0,
+            self.features(),
+            hasattr(config, "pooling") and self.choice("pooling", "sum", "mean") == "mean",
+            *self.bounds(),
+            self.integer("hash_size"),
+            self.integer("max_rows"),
+        )
+        _engine.TableConfig(*spec)  # checks the ranges
+        return spec
+
+    def refuse_foreign_fields(self) -> None:
+        for field in dataclasses.fields(self.config):
+            value = getattr(self.config, field.name)
+            if field.name not in _HONOURED and field.default not in (value, dataclasses.MISSING):
+                raise ValueError(f"{self.table}: hashbag cannot honour {field.name}={value!r}")
+
+    def choice(self, field: str, *allowed: str) -> str:
+        value = getattr(self.config, field)
+        name = str(getattr(value, "name", value)).lower()
+        if name not in allowed:
+            raise ValueError(f"{self.table}: {field} must be {' or '.join(allowed)}, but is {value!r}")
+        return name
+
+    def integer(self, field: str) -> int | None:
+        value = getattr(self.config, field, None)
+        if value is None:
+            return None
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{self.table}: {field} must be an integer, but is {value!r}")
+        number = operator.index(value)
+        if number.bit_length() > 63 and field != "num_embeddings":
+            raise ValueError(f"{self.table}: {field} cannot be {number}")
+        return number
+
+    def features(self) -> tuple[str, ...]:
+        names = self.config.feature_names or [self.config.name]
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"{self.table}: feature_names must be a list of strings, but is {names!r}")
+        return tuple(names)
+
+    def bounds(self) -> tuple[float, float]:
+        low, high = self.config.get_weight_init_min(), self.config.get_weight_init_max()
+        init_fn = self.config.init_fn
+        filled_in = (
+            isinstance(init_fn, functools.partial)
+            and init_fn.func is torch.nn.init.uniform_
+            and init_fn.keywords == {"a": low, "b": high}
+        )
+        if init_fn is not None and not filled_in:
+            raise ValueError(
+                f"{self.table}: hashbag cannot honour init_fn, since a row is made when its id first arrives. "
+                "Leave it out and set weight_init_min and weight_init_max, or write rows with table(name).write"
+            )
+        return float(low), float(high)

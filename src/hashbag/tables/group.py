@@ -1,0 +1,115 @@
+"""A collection's tables: the native store, and the gradient bookkeeping that optimizers share."""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hashbag import _engine
+from hashbag.tables.arrays import floats, from_dlpack, integers
+from hashbag.tables.config import TableSpec
+from hashbag.tables.sentinel import Sentinel
+
+
+class Listener(Protocol):
+    """What a group needs of the optimizers that hold its tables."""
+
+    def signal_overflow(self) -> None:
+        """The kept gradients were dropped, or have overflowed."""
+
+    def unscale_factors(self, group: "TableGroup") -> dict[int, float]:
+        """By table, what `GradScaler.unscale_` has asked the kept gradient to be multiplied by."""
+
+
+class TableGroup:
+    """Copies and pickles hold the rows, but neither gradients nor optimizer state."""
+
+    def __init__(
+        self,
+        specs: Sequence[TableSpec],
+        seed: int,
+        parameter: torch.nn.Parameter,
+        store: _engine.Store | None = None,
+    ) -> None:
+        self.specs = list(specs)
+        self.seed = seed
+        self.store = store or _engine.Store([_engine.TableConfig(*spec) for spec in specs], seed)
+        self.sentinel = Sentinel(parameter)
+        self.frozen: set[int] = set()
+        self.optimizers: weakref.WeakSet[Listener] = weakref.WeakSet()
+        # The other groups of the same model, whose gradients one `model.zero_grad()` also clears.
+        self.siblings: weakref.WeakSet[TableGroup] = weakref.WeakSet()
+        self._wired: tuple[list[str], _engine.Wiring] | None = None
+
+    def wiring(self, keys: list[str]) -> _engine.Wiring:
+        wired = self._wired
+        if wired is None or wired[0] != keys:
+            wired = self._wired = (list(keys), self.store.wire(list(keys)))
+        return wired[1]
+
+    def ids(self, table: int) -> Tensor:
+        return from_dlpack(self.store.ids(table))
+
+    def export(self, table: int) -> tuple[Tensor, Tensor]:
+        """A copy of the table: its ids in rising order, and their rows."""
+        ids = self.ids(table)
+        return ids, from_dlpack(self.store.read(table, integers(ids, "ids")))
+
+    def assign(self, table: int, ids: Tensor, rows: Tensor) -> None:
+        self.store.assign(table, integers(ids, "ids"), floats(rows, "rows", 2))
+
+    def trains(self, table: int) -> bool:
+        return self.sentinel.parameter.requires_grad and table not in self.frozen
+
+    def set_frozen(self, table: int, frozen: bool) -> None:
+        if not frozen and not self.sentinel.parameter.requires_grad:
+            # The whole model was frozen; only this table is to thaw.
+            for other in range(len(self.specs)):
+                self.set_frozen(other, True)
+            self.sentinel.parameter.requires_grad_(True)
+        self.store.set_frozen(table, frozen)
+        (self.frozen.add if frozen else self.frozen.discard)(table)
+
+    def keep_gradients(self, record: _engine.Record, gradients: list[Any]) -> None:
+        """Adds one backward pass to what the next step will use."""
+        if self.siblings:
+            for sibling in self.siblings:
+                sibling._start_afresh()
+        if self._start_afresh() or (self.sentinel.scaled() and not self.store.has_gradient()):
+            self.sentinel.mark()
+        if self.store.backward(record, gradients):
+            self._signal()
+
+    def _start_afresh(self) -> bool:
+        cleared = self.sentinel.cleared()
+        if cleared and self.store.drop_gradients():
+            self._signal()
+        return cleared
+
+    def _signal(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.signal_overflow()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableGroup":
+        twin = TableGroup(self.specs, self.seed, copy.deepcopy(self.sentinel.parameter, memo), self.store.copy())
+        twin.frozen = set(self.frozen)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "specs": [spec._asdict() for spec in self.specs],
+            "seed": self.seed,
+            "parameter": self.sentinel.parameter,
+            "frozen": sorted(self.frozen),
+            "rows": [self.export(table) for table in range(len(self.specs))],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TableGroup.__init__(self, [TableSpec(**spec) for spec in state["specs"]], state["seed"], state["parameter"])
+        for table, (ids, rows) in enumerate(state["rows"]):
+            self.assign(table, ids, rows)
+        for table in state["frozen"]:
+            self.set_frozen(table, True)

@@ -1,0 +1,64 @@
+"""Direct access to one table's rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashbag.tables.arrays import floats, from_dlpack, integers
+from hashbag.tables.group import TableGroup
+
+Ids = Tensor | Sequence[int]
+
+
+class Table:
+    """One table of a collection, as `collection.table(name)` returns it."""
+
+    def __init__(self, group: TableGroup, index: int) -> None:
+        self._group = group
+        self._index = index
+
+    @property
+    def name(self) -> str:
+        return self._group.specs[self._index].name
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._group.trains(self._index)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Table":
+        """`False` freezes the table: it reads as in eval mode, and drops any gradient that it has."""
+        self._group.set_frozen(self._index, not requires_grad)
+        return self
+
+    def __len__(self) -> int:
+        return self.stats()["rows"]
+
+    def ids(self) -> Tensor:
+        """The ids that have rows, in rising order."""
+        return self._group.ids(self._index)
+
+    def read(self, ids: Ids) -> Tensor:
+        """A copy of each id's row; zeros for an id that has none."""
+        return from_dlpack(self._group.store.read(self._index, self._ids(ids)))
+
+    def write(self, ids: Ids, rows: Tensor | Sequence[Sequence[float]]) -> None:
+        """Sets rows, inserting ids as needed. Of duplicates the last wins. Optimizer state is kept."""
+        values = floats(torch.as_tensor(rows), f'table "{self.name}": rows', 2)
+        self._group.store.write(self._index, self._ids(ids), values)
+
+    def erase(self, ids: Ids) -> None:
+        """Removes ids with their optimizer state. A `hash_size` table's rows go back to their initial values."""
+        self._group.store.erase(self._index, self._ids(ids))
+
+    def stats(self) -> dict[str, int]:
+        """`rows`, `dim`, `weight_bytes`, `state_bytes` and `index_bytes`."""
+        return self._group.store.stats(self._index)
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        return f"Table(name={self.name!r}, rows={stats['rows']}, dim={stats['dim']})"
+
+    def _ids(self, ids: Ids) -> Any:
+        return integers(torch.as_tensor(ids), "ids")

@@ -1,0 +1,46 @@
+"""The one parameter that stands for a collection's tables in `model.parameters()`."""
+
+import array
+import math
+
+import torch
+from torch import Tensor
+
+# Small enough to add nothing to a norm, large enough to stay a normal number after any unscaling.
+_MARK = 2.0**-60
+
+
+def watched_scalar(value: float) -> tuple["array.array[float]", Tensor]:
+    """A tensor of one element, and the array behind it, which is far quicker to read and write."""
+    memory = array.array("f", [value])
+    with torch.inference_mode(False):
+        return memory, torch.frombuffer(memory, dtype=torch.float32)
+
+
+def _ignore(gradient: Tensor | None) -> Tensor | None:
+    """Keeps a penalty over all parameters, for example, from adding to the mark."""
+    return None if gradient is None else torch.zeros_like(gradient)
+
+
+class Sentinel:
+    """Gives the parameter a marked gradient, to learn what torch does to the model's gradients."""
+
+    def __init__(self, parameter: torch.nn.Parameter) -> None:
+        self.parameter = parameter
+        self._value, self._mark = watched_scalar(0.0)
+        wanted = parameter.requires_grad
+        parameter.requires_grad_(True).register_hook(_ignore)
+        parameter.requires_grad_(wanted)
+
+    def mark(self) -> None:
+        self._value[0] = _MARK
+        self.parameter.grad = self._mark
+
+    def cleared(self) -> bool:
+        """Whether some `zero_grad()` of torch's has run since the mark."""
+        return self.parameter.grad is not self._mark or self._value[0] == 0
+
+    def scaled(self, unscale: float = 1.0) -> bool:
+        """Whether the model's gradients were multiplied by anything but `unscale` since the mark."""
+        factor = self._value[0] / _MARK
+        return factor not in (0, 1) and not math.isclose(factor, unscale, rel_tol=1e-5)
