@@ -20,7 +20,11 @@ class PoolingType(str, enum.Enum):
 
 
 class DataType(enum.Enum):
+    """TorchRec's names. Tables are FP32, and refuse the others by name."""
+
     FP32 = "FP32"
+    FP16 = "FP16"
+    BF16 = "BF16"
 
 
 @dataclasses.dataclass
