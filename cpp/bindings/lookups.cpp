@@ -35,8 +35,8 @@ nb::tuple lookup(const SharedStore& self, const Wiring& wiring, const Vector<Id>
     throw nb::type_error("lengths must be int32 or int64");
   }
 
-  const std::shared_ptr<Lookup> done =
-      self.reading([&](const Store& store) { return store.lookup(wiring, batch, {pooled, training, for_backward}); });
+  const std::shared_ptr<Lookup> done = self.reading(
+      [&](const Store& store) { return store.lookup(wiring, batch, {pooled, training, for_backward}); });
   Scratch<float> values = done->take_values();
   float* data = values.data();
   const nb::capsule owner = owner_of(std::move(values));
@@ -61,7 +61,8 @@ Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t col
 }
 
 std::vector<Strided> by_output(const Lookup& lookup, const Gradients& gradients) {
-  if (lookup.options().pooled) return lookup.split(strided(gradients.at(0), lookup.samples(), lookup.width()));
+  if (lookup.options().pooled)
+    return lookup.split(strided(gradients.at(0), lookup.samples(), lookup.width()));
   std::vector<Strided> parts;
   parts.reserve(gradients.size());
   for (const Lookup::Output& output : lookup.outputs()) {
@@ -93,7 +94,9 @@ Capsule weight_gradients(const SharedStore& self, const Record& record, const Gr
 void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store) {
   const nb::class_<Wiring> wiring(m, "Wiring");
   const nb::class_<Record> record(m, "Record");
-  store.def("wire", [](const SharedStore& self, std::vector<std::string> keys) { return self.store.wire(std::move(keys)); })
+  store
+      .def("wire", [](const SharedStore& self,
+                      std::vector<std::string> keys) { return self.store.wire(std::move(keys)); })
       .def("lookup", lookup, "wiring"_a, "ids"_a.noconvert(), "lengths"_a.noconvert(), "is_offsets"_a,
            "weights"_a.noconvert().none(), "samples"_a.none(), "pooled"_a, "training"_a, "for_backward"_a)
       .def("backward", backward, "record"_a, "gradients"_a.noconvert())

@@ -17,7 +17,8 @@ struct StoreOptimizer {
 
   /// Whether `flag` is set for the gradient of any of its tables. The caller holds the lock.
   bool any(bool TableGradient::* flag) const {
-    return std::ranges::any_of(optimizer.tables(), [&](uint32_t t) { return shared.store.gradients()[t].*flag; });
+    return std::ranges::any_of(optimizer.tables(),
+                               [&](uint32_t t) { return shared.store.gradients()[t].*flag; });
   }
 };
 
@@ -55,7 +56,8 @@ class GroupReader {
 };
 
 /// Steps all of `optimizers`, each of another store, or none. Returns whether there was any gradient.
-bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups, int64_t count, double gradient_scale) {
+bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups, int64_t count,
+          double gradient_scale) {
   static const auto* const read = new GroupReader;  // never freed, since its strings need the interpreter
   std::vector<Hyperparameters> settings;
   settings.reserve(groups.size());
@@ -70,14 +72,16 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
     tables += part->optimizer.tables().size();
     mutexes.push_back(&part->shared.mutex);
   }
-  if (tables != settings.size()) reject("there are ", settings.size(), " parameter groups for ", tables, " tables");
+  if (tables != settings.size())
+    reject("there are ", settings.size(), " parameter groups for ", tables, " tables");
 
   const Working working;
   std::ranges::sort(mutexes);  // one order for all callers
   std::vector<std::unique_lock<std::shared_mutex>> locks;
   locks.reserve(mutexes.size());
   for (std::shared_mutex* mutex : mutexes) locks.emplace_back(*mutex);
-  if (std::ranges::none_of(optimizers, [](StoreOptimizer* part) { return part->any(&TableGradient::present); })) {
+  if (std::ranges::none_of(optimizers,
+                           [](StoreOptimizer* part) { return part->any(&TableGradient::present); })) {
     return false;
   }
 
@@ -105,8 +109,10 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
   nb::class_<StoreOptimizer>(m, "Optimizer")
       .def(
           "__init__",
-          [](StoreOptimizer* self, SharedStore& shared, Algorithm algorithm, const std::vector<uint32_t>& tables) {
-            shared.writing([&](Store& s) { new (self) StoreOptimizer{shared, Optimizer(s, algorithm, tables)}; });
+          [](StoreOptimizer* self, SharedStore& shared, Algorithm algorithm,
+             const std::vector<uint32_t>& tables) {
+            shared.writing(
+                [&](Store& s) { new (self) StoreOptimizer{shared, Optimizer(s, algorithm, tables)}; });
           },
           nb::keep_alive<1, 2>())
       .def("overflowed",
@@ -136,7 +142,8 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
   store
       .def("has_gradient",
            [](const SharedStore& self) {
-             return self.reading([](const Store& s) { return std::ranges::any_of(s.gradients(), &TableGradient::present); });
+             return self.reading(
+                 [](const Store& s) { return std::ranges::any_of(s.gradients(), &TableGradient::present); });
            })
       .def("drop_gradients",
            [](SharedStore& self) {
@@ -146,8 +153,9 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
                return had_any;
              });
            })
-      .def("squared_gradient_norms",
-           [](SharedStore& self) { return self.writing([](Store& s) { return s.squared_gradient_norms(); }); })
+      .def(
+          "squared_gradient_norms",
+          [](SharedStore& self) { return self.writing([](Store& s) { return s.squared_gradient_norms(); }); })
       .def("scale_gradients",
            [](SharedStore& self, float scale) { self.writing([&](Store& s) { s.scale_gradients(scale); }); });
 }

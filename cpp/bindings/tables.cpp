@@ -17,8 +17,8 @@ void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, co
   }
 }
 
-void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features, bool mean,
-                 double init_min, double init_max, std::optional<int64_t> hash_size,
+void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features,
+                 bool mean, double init_min, double init_max, std::optional<int64_t> hash_size,
                  std::optional<int64_t> max_rows) {
   TableConfig config{std::move(name),
                      dim,
@@ -41,6 +41,21 @@ Capsule ids(const SharedStore& self, size_t t) {
   });
   Id* data = pages.as<Id>();
   return capsule_of(data, {count}, owner_of(std::move(pages)));
+}
+
+/// Replaces the contents of all of `tables`, or of none.
+void assign(SharedStore& self, const std::vector<size_t>& tables, const std::vector<Vector<Id>>& ids,
+            const std::vector<Rows>& rows) {
+  self.writing([&](Store& store) {
+    std::vector<Assignment> assignments;
+    assignments.reserve(tables.size());
+    for (size_t i = 0; i < tables.size(); ++i) {
+      Table& table = store.table(tables[i]);
+      check_shape(table, ids.at(i), table.weights(), rows.at(i));
+      assignments.emplace_back(table, span_of(ids[i]), table.weights(), Assignment::Others::kGo);
+    }
+    for (size_t i = 0; i < tables.size(); ++i) assignments[i].apply(rows[i].data());
+  });
 }
 
 nb::dict stats(const SharedStore& self, size_t t) {
@@ -82,7 +97,10 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
              const Working working;
              new (self) SharedStore(configs, seed);
            })
-      .def("copy", [](const SharedStore& self) { return self.reading([](const Store& s) { return new SharedStore(s); }); })
+      .def("copy",
+           [](const SharedStore& self) {
+             return self.reading([](const Store& s) { return new SharedStore(s); });
+           })
       .def("ids", ids)
       .def("stats", stats)
       .def(
@@ -103,19 +121,7 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
             self.writing([&](Store& s) { s.table(t).erase(span_of(ids)); });
           },
           "table"_a, "ids"_a.noconvert())
-      .def(
-          "check_assignable",
-          [](const SharedStore& self, size_t t, const Vector<Id>& ids) {
-            self.reading([&](const Store& s) { s.table(t).check_assignable(span_of(ids)); });
-          },
-          "table"_a, "ids"_a.noconvert())
-      .def(
-          "assign",
-          [](SharedStore& self, size_t t, const Vector<Id>& ids, const Rows& rows) {
-            check_shape(self.store.table(t), ids, self.store.table(t).weights(), rows);
-            self.writing([&](Store& s) { s.table(t).assign(span_of(ids), rows.data()); });
-          },
-          "table"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
+      .def("assign", assign, "tables"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
       .def("set_frozen", [](SharedStore& self, size_t t, bool frozen) {
         self.writing([&](Store& s) {
           s.table(t).set_frozen(frozen);

@@ -6,8 +6,8 @@ add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=off)
 
 add_library(hashbag STATIC
   cpu/index.cpp cpu/pages.cpp cpu/parallel.cpp cpu/scratch.cpp cpu/sieve.cpp cpu/simd.cpp cpu/sort.cpp
-  store/batch.cpp store/config.cpp store/deal.cpp store/gradients.cpp store/insertion.cpp store/lookup.cpp
-  store/optimizer.cpp store/plan.cpp store/store.cpp store/table.cpp)
+  store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp store/gradients.cpp
+  store/insertion.cpp store/lookup.cpp store/optimizer.cpp store/plan.cpp store/store.cpp store/table.cpp)
 add_library(hashbag::hashbag ALIAS hashbag)
 target_compile_features(hashbag PUBLIC cxx_std_20)
 target_include_directories(hashbag PUBLIC

@@ -4,5 +4,6 @@
 #include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
 #include "hashbag/cpu/simd.h"
+#include "hashbag/store/assignment.h"
 #include "hashbag/store/optimizer.h"
 #include "hashbag/store/store.h"

@@ -21,7 +21,9 @@ void radix_sort(Id* ids, Id* spare, size_t count, bool on_all_threads) {
     return;
   }
   const auto [lowest, highest] = std::ranges::minmax(std::span(ids, count));
-  const auto distance = [from = static_cast<uint64_t>(lowest)](Id id) { return static_cast<uint64_t>(id) - from; };
+  const auto distance = [from = static_cast<uint64_t>(lowest)](Id id) {
+    return static_cast<uint64_t>(id) - from;
+  };
   const int bits = std::min(kMostBits, static_cast<int>(std::bit_width(count)));
   const int shift = std::max(0, static_cast<int>(std::bit_width(distance(highest))) - bits);
   const size_t digits = (distance(highest) >> shift) + 1;

@@ -10,12 +10,12 @@ namespace {
 
 uint32_t count_samples(const Batch& batch, size_t bags, std::span<const std::string> keys) {
   if (batch.ids.size() > kMaxBatch || bags > kMaxBatch) {
-    reject("a batch may have at most ", kMaxBatch, " ids and as many bags, but this one has ", batch.ids.size(),
-           " ids in ", bags, " bags");
+    reject("a batch may have at most ", kMaxBatch, " ids and as many bags, but this one has ",
+           batch.ids.size(), " ids in ", bags, " bags");
   }
   if (batch.weights && batch.weights->size() != batch.ids.size()) {
-    reject("features ", quote_all(keys), ": there are ", batch.weights->size(), " weights for ", batch.ids.size(),
-           " ids");
+    reject("features ", quote_all(keys), ": there are ", batch.weights->size(), " weights for ",
+           batch.ids.size(), " ids");
   }
   const size_t samples = keys.empty() ? 0 : bags / keys.size();
   const char* given = batch.is_offsets ? "the offsets describe " : "there are lengths for ";

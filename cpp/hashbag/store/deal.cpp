@@ -54,16 +54,19 @@ Deal::Deal(std::span<const Request> requests) {
     const uint32_t parts = chunk.request->parts;
     const uint32_t end = output.bags.begin(chunk.end_bag);
     std::array<uint32_t, kMaxParts> counts{};
-    for (uint32_t i = output.bags.begin(chunk.first_bag); i < end; ++i) ++counts[part_of(output.ids[i], parts)];
+    for (uint32_t i = output.bags.begin(chunk.first_bag); i < end; ++i)
+      ++counts[part_of(output.ids[i], parts)];
     std::copy_n(counts.begin(), parts, &cursors[chunk.first_cursor]);
   });
 
   size_t next = 0;
   for (auto first = chunks.begin(); first != chunks.end();) {
-    const auto last = std::find_if(first, chunks.end(), [&](const Chunk& c) { return c.request != first->request; });
+    const auto last =
+        std::find_if(first, chunks.end(), [&](const Chunk& c) { return c.request != first->request; });
     for (uint32_t part = 0; part < first->request->parts; ++part) {
       const size_t begin = next;
-      for (auto chunk = first; chunk != last; ++chunk) next += std::exchange(cursors[chunk->first_cursor + part], next);
+      for (auto chunk = first; chunk != last; ++chunk)
+        next += std::exchange(cursors[chunk->first_cursor + part], next);
       hands_.push_back({static_cast<uint32_t>(next - begin), &ids_[begin], &rows_[begin], &terms_[begin]});
     }
     first = last;
@@ -78,8 +81,8 @@ Deal::Deal(std::span<const Request> requests) {
     std::copy_n(&cursors[chunk.first_cursor], parts, at.begin());
     chunk.contribution->for_each_term(
         chunk.first_bag, chunk.end_bag,
-        [&at, parts, valid, from_ids = output.ids, from_rows = output.rows, ids = ids_.data(), rows = rows_.data(),
-         terms = terms_.data()](uint32_t i, Term term) {
+        [&at, parts, valid, from_ids = output.ids, from_rows = output.rows, ids = ids_.data(),
+         rows = rows_.data(), terms = terms_.data()](uint32_t i, Term term) {
           const Id id = from_ids[i];
           const size_t to = at[part_of(id, parts)]++;
           ids[to] = id;

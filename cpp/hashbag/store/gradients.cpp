@@ -18,13 +18,14 @@ struct Copy {
 void check_can_train(const Table& table, size_t ids) {
   const std::string& name = table.config().name;
   if (!table.has_optimizer()) {
-    reject<std::runtime_error>("table \"", name, "\" is being trained but has no optimizer: torch's optimizers ",
+    reject<std::runtime_error>("table \"", name,
+                               "\" is being trained but has no optimizer: torch's optimizers ",
                                "never change a table. Make one from hashbag.optim, or freeze the table with ",
                                "requires_grad_(False)");
   }
   if (ids > kMaxBatch) {
-    reject("table \"", name, "\": one step can take at most ", kMaxBatch, " ids, but the gradients since the last ",
-           "would cover ", ids);
+    reject("table \"", name, "\": one step can take at most ", kMaxBatch,
+           " ids, but the gradients since the last ", "would cover ", ids);
   }
 }
 
@@ -73,12 +74,14 @@ void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const L
     const uint32_t dim = outputs[tile.output].dim;
     const Strided from = gradients[tile.output];
     float* to = &copy->values[starts[tile.output] + size_t{tile.first_bag} * dim];
-    if (!kernels().pack(from.data + tile.first_bag * from.stride, from.stride, dim, tile.end_bag - tile.first_bag, to)) {
+    if (!kernels().pack(from.data + tile.first_bag * from.stride, from.stride, dim,
+                        tile.end_bag - tile.first_bag, to)) {
       overflowed[t] = 1;
     }
   });
 
-  for (size_t t = 0; t < tiles.size(); ++t) kept[outputs[tiles[t].output].table].overflowed |= overflowed[t] != 0;
+  for (size_t t = 0; t < tiles.size(); ++t)
+    kept[outputs[tiles[t].output].table].overflowed |= overflowed[t] != 0;
   for (size_t o = 0; o < outputs.size(); ++o) {
     if (!trains(o)) continue;
     TableGradient& gradient = kept[outputs[o].table];
@@ -88,7 +91,8 @@ void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const L
     }
     gradient.present = true;
     gradient.ids += outputs[o].id_count;
-    if (outputs[o].id_count > 0) gradient.contributions.push_back({copy, &outputs[o], &copy->values[starts[o]]});
+    if (outputs[o].id_count > 0)
+      gradient.contributions.push_back({copy, &outputs[o], &copy->values[starts[o]]});
   }
 }
 

@@ -7,7 +7,8 @@
 
 namespace hashbag {
 
-Insertion::Insertion(Table& table, size_t most) : table_(table), limit_(table.max_rows()), ids_(most), rows_(most) {}
+Insertion::Insertion(Table& table, size_t most)
+    : table_(table), limit_(table.max_rows()), ids_(most), rows_(most) {}
 
 Insertion::Insertion(Insertion&& other) noexcept
     : table_(other.table_),

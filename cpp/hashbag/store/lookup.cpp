@@ -16,7 +16,8 @@ size_t cost(const Lookup::Output& output) {
 
 }  // namespace
 
-Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_keys) : keys(std::move(batch_keys)) {
+Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_keys)
+    : keys(std::move(batch_keys)) {
   constexpr uint32_t kTwice = UINT32_MAX;
   std::unordered_map<std::string_view, uint32_t> positions;
   for (uint32_t k = 0; k < keys.size(); ++k) {
@@ -27,8 +28,8 @@ Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_key
     for (const std::string& feature : config.features) {
       const auto at = positions.find(feature);
       if (at == positions.end()) {
-        reject("table \"", config.name, "\" reads feature \"", feature, "\", which the batch lacks; its keys are ",
-               quote_all(keys));
+        reject("table \"", config.name, "\" reads feature \"", feature,
+               "\", which the batch lacks; its keys are ", quote_all(keys));
       }
       if (at->second == kTwice) reject("feature \"", feature, "\" is among the batch's keys more than once");
       wires.push_back({t, at->second});
@@ -93,7 +94,8 @@ void Lookup::cut_tiles() {
     const size_t bags = outputs_[o].bag_count;
     const size_t pieces = std::min(bags, (cost(outputs_[o]) + target - 1) / target);
     for (size_t p = 0; p < pieces; ++p) {
-      tiles_.push_back({o, static_cast<uint32_t>(bags * p / pieces), static_cast<uint32_t>(bags * (p + 1) / pieces)});
+      tiles_.push_back(
+          {o, static_cast<uint32_t>(bags * p / pieces), static_cast<uint32_t>(bags * (p + 1) / pieces)});
     }
   }
 }
@@ -107,11 +109,13 @@ void Lookup::run(const Table& table, const Batch& batch, Tile& tile) {
 
   tile.has_absent = table.find({ids + begin, ids + end}, output.rows + begin);
   if (output.ids != nullptr && table.config().hash_size) {
-    std::transform(output.rows + begin, output.rows + end, output.ids + begin, [](Row row) { return Id{row} - 1; });
+    std::transform(output.rows + begin, output.rows + end, output.ids + begin,
+                   [](Row row) { return Id{row} - 1; });
   } else if (output.ids != nullptr) {
     std::copy(ids + begin, ids + end, output.ids + begin);
   }
-  if (weights != nullptr && output.weights != nullptr) std::copy(weights + begin, weights + end, output.weights + begin);
+  if (weights != nullptr && output.weights != nullptr)
+    std::copy(weights + begin, weights + end, output.weights + begin);
 
   BagRange bags = range(table, tile);
   bags.ids = ids;
@@ -149,13 +153,15 @@ void Lookup::check_gradients(std::span<const Strided> gradients) const {
   }
 }
 
-void Lookup::weight_gradients(std::span<const Table> tables, std::span<const Strided> gradients, float* out) const {
+void Lookup::weight_gradients(std::span<const Table> tables, std::span<const Strided> gradients,
+                              float* out) const {
   check_gradients(gradients);
   for (const Output& output : outputs_) {
     if (tables[output.table].version() != output.version) {
-      reject<std::runtime_error>("table \"", tables[output.table].config().name,
-                                 "\" changed between a lookup and its backward pass, which needs the rows for "
-                                 "the gradient of the per-id weights");
+      reject<std::runtime_error>(
+          "table \"", tables[output.table].config().name,
+          "\" changed between a lookup and its backward pass, which needs the rows for "
+          "the gradient of the per-id weights");
     }
   }
   // A feature that reads several tables gets a sum from each. They add in rounds, one table at a time.

@@ -11,7 +11,8 @@ namespace hashbag {
 class Matrix {
  public:
   explicit Matrix(uint32_t width) : width_(width) {}
-  Matrix(const Matrix& other) : pages_(other.pages_.copy(other.bytes())), width_(other.width_), rows_(other.rows_) {}
+  Matrix(const Matrix& other)
+      : pages_(other.pages_.copy(other.bytes())), width_(other.width_), rows_(other.rows_) {}
   Matrix(Matrix&&) noexcept = default;
 
   /// Makes the rows below `rows` exist. Throws std::bad_alloc with nothing changed.

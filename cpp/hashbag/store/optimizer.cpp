@@ -24,7 +24,9 @@ void validate(const Hyperparameters& h, const std::string& table) {
 
 Coefficients coefficients(Algorithm algorithm, const Hyperparameters& h, float clipped) {
   const bool is_adam = algorithm == Algorithm::kAdam || algorithm == Algorithm::kRowwiseAdam;
-  const auto bias = [&](double beta) { return is_adam ? 1 - std::pow(beta, static_cast<double>(h.step)) : 1; };
+  const auto bias = [&](double beta) {
+    return is_adam ? 1 - std::pow(beta, static_cast<double>(h.step)) : 1;
+  };
   const auto narrow = [](double value) { return static_cast<float>(value); };
   return {.gradient_scale = narrow(h.gradient_scale * clipped),
           .kept = narrow(1 - h.lr * h.weight_decay),
@@ -47,26 +49,31 @@ Optimizer::Optimizer(Store& store, Algorithm algorithm, std::vector<uint32_t> ta
     Table& table = store.table(t);
     if (taken[t]) reject("table \"", table.config().name, "\" is given to one optimizer twice");
     taken[t] = true;
-    states_.push_back(
-        table.new_state(rules::visit(algorithm, [&](auto rule) { return rules::state_width(rule, table.dim()); })));
+    states_.push_back(table.new_state(
+        rules::visit(algorithm, [&](auto rule) { return rules::state_width(rule, table.dim()); })));
   }
 }
 
 void Optimizer::step(std::span<const Hyperparameters> settings) { Step(*this, settings).apply(); }
 
 Step::Step(Optimizer& optimizer, std::span<const Hyperparameters> settings)
-    : optimizer_(optimizer), plan_(optimizer.store_.take_plan(optimizer.tables_)), targets_(optimizer.store_.tables().size()) {
+    : optimizer_(optimizer),
+      plan_(optimizer.store_.take_plan(optimizer.tables_)),
+      targets_(optimizer.store_.tables().size()) {
   Store& store = optimizer.store_;
   if (settings.size() != optimizer.tables_.size()) {
-    reject("there are ", settings.size(), " sets of hyperparameters for ", optimizer.tables_.size(), " tables");
+    reject("there are ", settings.size(), " sets of hyperparameters for ", optimizer.tables_.size(),
+           " tables");
   }
   for (size_t i = 0; i < settings.size(); ++i) {
     const uint32_t t = optimizer.tables_[i];
     validate(settings[i], store.table(t).config().name);
-    targets_[t] = {coefficients(optimizer.algorithm_, settings[i], store.gradients()[t].scale), optimizer.states_[i].get()};
+    targets_[t] = {coefficients(optimizer.algorithm_, settings[i], store.gradients()[t].scale),
+                   optimizer.states_[i].get()};
   }
   insert_new_ids();
-  for (const Plan::Part& part : plan_.parts()) targets_[part.table].state->grow(store.table(part.table).weights().rows());
+  for (const Plan::Part& part : plan_.parts())
+    targets_[part.table].state->grow(store.table(part.table).weights().rows());
 }
 
 void Step::insert_new_ids() {
@@ -104,15 +111,16 @@ void Step::insert_new_ids() {
 
 void Step::apply() noexcept {
   Store& store = optimizer_.store_;
-  parallel_for(new_rows_.size(), new_work_,
-               [&](size_t i, int) { new_rows_[i].insertion->initialize(new_rows_[i].begin, new_rows_[i].end); });
+  parallel_for(new_rows_.size(), new_work_, [&](size_t i, int) {
+    new_rows_[i].insertion->initialize(new_rows_[i].begin, new_rows_[i].end);
+  });
   for (Insertion& insertion : insertions_) insertion.commit();
 
   parallel_for(plan_.tasks().size(), plan_.work(), [&](size_t i, int) {
     const Plan::Task& task = plan_.tasks()[i];
     const Target& target = targets_[task.table];
-    kernels().update(task.rows, optimizer_.algorithm_, target.coefficients, store.table(task.table).weights().data(),
-                     target.state->data());
+    kernels().update(task.rows, optimizer_.algorithm_, target.coefficients,
+                     store.table(task.table).weights().data(), target.state->data());
   });
   for (const Plan::Part& part : plan_.parts()) store.table(part.table).touch();
   for (const uint32_t t : optimizer_.tables_) store.drop_gradient(t);

@@ -29,9 +29,8 @@ void group(const Source& source, Sieve& sieve, Plan::Part& part) {
   part.distinct = distinct;
   part.unplaced = unplaced;
 
-  const auto place = [groups = sieve.groups(), cursors = part.starts + 1, terms = part.terms](uint32_t i, Term term) {
-    terms[cursors[groups[i]]++] = term;
-  };
+  const auto place = [groups = sieve.groups(), cursors = part.starts + 1, terms = part.terms](
+                         uint32_t i, Term term) { terms[cursors[groups[i]]++] = term; };
   if (source.contribution != nullptr) {
     source.contribution->for_each_term(0, source.contribution->output->bag_count, place);
   } else {
@@ -41,7 +40,8 @@ void group(const Source& source, Sieve& sieve, Plan::Part& part) {
 
 }  // namespace
 
-Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradients, std::span<const uint32_t> chosen)
+Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradients,
+           std::span<const uint32_t> chosen)
     : chosen_(chosen.begin(), chosen.end()) {
   size_t total = 0;
   erasures_.reserve(chosen.size());
@@ -58,7 +58,8 @@ Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradien
   for (const uint32_t t : chosen) {
     const TableGradient& gradient = gradients[t];
     if (gradient.ids == 0) continue;
-    const auto parts = static_cast<uint32_t>(std::min<size_t>((gradient.ids + part_ids - 1) / part_ids, kMaxParts));
+    const auto parts =
+        static_cast<uint32_t>(std::min<size_t>((gradient.ids + part_ids - 1) / part_ids, kMaxParts));
     const Contribution& first = gradient.contributions.front();
     if (parts == 1 && gradient.contributions.size() == 1 && first.output->erasures == tables[t].erasures()) {
       sources.push_back({{first.output->id_count, first.output->ids, first.output->rows, nullptr}, &first});
@@ -86,8 +87,9 @@ Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradien
   }
 
   std::vector<Sieve> sieves(static_cast<size_t>(num_threads()));
-  parallel_for(parts_.size(), total / 2,
-               [&](size_t p, int worker) { group(sources[p], sieves[static_cast<size_t>(worker)], parts_[p]); });
+  parallel_for(parts_.size(), total / 2, [&](size_t p, int worker) {
+    group(sources[p], sieves[static_cast<size_t>(worker)], parts_[p]);
+  });
   cut_tasks(tables);
 }
 
@@ -111,7 +113,9 @@ void Plan::cut_tasks(std::span<const Table> tables) {
       if (p < pieces) last = std::partition_point<const uint32_t*>(part.starts + begin, last, early);
       const auto end = static_cast<uint32_t>(last - part.starts);
       if (end == begin) continue;
-      tasks_.push_back({part.table, {tables[part.table].dim(), end - begin, part.rows + begin, part.starts + begin, part.terms}});
+      tasks_.push_back(
+          {part.table,
+           {tables[part.table].dim(), end - begin, part.rows + begin, part.starts + begin, part.terms}});
       begin = end;
     }
   }

@@ -32,7 +32,8 @@ class Plan {
   };
 
   /// Plans the tables `chosen`, in that order.
-  Plan(std::span<const Table> tables, std::span<const TableGradient> gradients, std::span<const uint32_t> chosen);
+  Plan(std::span<const Table> tables, std::span<const TableGradient> gradients,
+       std::span<const uint32_t> chosen);
 
   /// Whether this is still the plan of `chosen`, given that their gradients have not changed.
   bool serves(std::span<const Table> tables, std::span<const uint32_t> chosen) const;

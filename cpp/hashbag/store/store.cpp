@@ -48,7 +48,8 @@ std::vector<double> Store::squared_gradient_norms() {
   const Plan& plan = plan_.emplace(take_plan(all));
   const std::vector<Plan::Task>& tasks = plan.tasks();
   std::vector<double> by_task(tasks.size());
-  parallel_for(tasks.size(), plan.work() / 4, [&](size_t i, int) { by_task[i] = kernels().squared_norm(tasks[i].rows); });
+  parallel_for(tasks.size(), plan.work() / 4,
+               [&](size_t i, int) { by_task[i] = kernels().squared_norm(tasks[i].rows); });
 
   std::vector<double> by_table(tables_.size());
   for (size_t i = 0; i < tasks.size(); ++i) {

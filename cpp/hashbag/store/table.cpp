@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <numeric>
 
@@ -10,7 +9,7 @@
 #include "hashbag/cpu/kernels.h"
 #include "hashbag/cpu/parallel.h"
 #include "hashbag/cpu/sort.h"
-#include "hashbag/store/insertion.h"
+#include "hashbag/store/assignment.h"
 
 namespace hashbag {
 namespace {
@@ -23,19 +22,6 @@ TableConfig completed(TableConfig config) {
   if (config.features.empty()) config.features = {config.name};
   return config;
 }
-
-/// Finds `ids` on all threads and inserts the absent ones.
-struct Placement {
-  Placement(Table& table, std::span<const Id> ids, bool lift_limit) : rows(ids.size()), insertion(table, ids.size()) {
-    parallel_ranges(ids.size(), kGrain,
-                    [&](size_t begin, size_t end) { table.find(ids.subspan(begin, end - begin), &rows[begin]); });
-    if (lift_limit) insertion.lift_limit();
-    insertion.complete(ids, rows.data());
-  }
-
-  Scratch<Row> rows;
-  Insertion insertion;
-};
 
 }  // namespace
 
@@ -97,26 +83,7 @@ void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const 
 }
 
 void Table::write(std::span<const Id> ids, Matrix& to, const float* values) {
-  Placement placed(*this, ids, false);
-  to.grow(weights_.rows());
-  if (&to != &weights_) placed.insertion.initialize(0, placed.insertion.size());
-  placed.insertion.commit();
-  scatter(placed.rows.data(), ids.size(), to, values);
-}
-
-void Table::scatter(const Row* rows, size_t count, Matrix& to, const float* values) noexcept {
-  touch();
-  // Each row has one writer, who goes in order, so the last duplicate wins.
-  const auto writers = static_cast<uint32_t>(count < kGrain ? 1 : num_threads());
-  const size_t width = to.width();
-  const auto run_bits = static_cast<int>(std::bit_width(count / 64));
-  parallel_for(writers, count, [&](size_t writer, int) {
-    for (size_t i = 0; i < count; ++i) {
-      if (static_cast<uint32_t>(uint64_t{rows[i]} >> run_bits) % writers != writer) continue;
-      __builtin_prefetch(to[rows[std::min(i + kAhead, count - 1)]]);
-      std::copy_n(values + i * width, width, to[rows[i]]);
-    }
-  });
+  Assignment(*this, ids, to, Assignment::Others::kStay).apply(values);
 }
 
 void Table::erase(std::span<const Id> ids) {
@@ -136,36 +103,6 @@ void Table::erase(std::span<const Id> ids) {
     __builtin_prefetch(index.buckets + index.home(ids[std::min(i + kAhead, ids.size() - 1)]));
     remove(ids[i]);
   }
-}
-
-void Table::check_assignable(std::span<const Id> ids) const {
-  if (ids.size() > max_rows()) {
-    reject<TableFullError>("table \"", config_.name, "\": cannot load ", ids.size(), " rows; max_rows is ",
-                           max_rows());
-  }
-  if (!config_.hash_size) return;
-  Id next = 0;
-  if (ids.size() != size_ || !std::ranges::all_of(ids, [&](Id id) { return id == next++; })) {
-    reject("table \"", config_.name, "\": a table of hash_size ", size_, " loads exactly the ids 0 to ", size_ - 1,
-           " in order, but was given ", ids.size(), ids.size() == size_ ? " others" : " ids");
-  }
-}
-
-void Table::assign(std::span<const Id> ids, const float* rows) {
-  check_assignable(ids);
-  const bool may_hold_others = size_ > 0 && !config_.hash_size;
-  Placement placed(*this, ids, true);
-  std::vector<Id> others;
-  if (may_hold_others) {
-    std::vector<bool> stays(weights_.rows());
-    for (size_t i = 0; i < ids.size(); ++i) stays[placed.rows[i]] = true;
-    index_.for_each([&](Id id, Row row) {
-      if (!stays[row]) others.push_back(id);
-    });
-  }
-  placed.insertion.commit();
-  scatter(placed.rows.data(), ids.size(), weights_, rows);
-  erase(others);
 }
 
 std::shared_ptr<Matrix> Table::new_state(uint32_t width) {

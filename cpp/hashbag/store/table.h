@@ -43,12 +43,6 @@ class Table {
   /// Removes ids and their optimizer state. In a hash_size table it gives rows their initial values again.
   void erase(std::span<const Id> ids);
 
-  /// Throws unless `assign` may be given these ids.
-  void check_assignable(std::span<const Id> ids) const;
-
-  /// Makes these the table's only rows. Ids that stay keep their optimizer state.
-  void assign(std::span<const Id> ids, const float* rows);
-
   /// A frozen table reads as in eval mode, and keeps no gradient.
   bool frozen() const { return frozen_; }
   void set_frozen(bool frozen) { frozen_ = frozen; }
@@ -75,6 +69,7 @@ class Table {
   void touch() { ++version_; }
 
  private:
+  friend class Assignment;
   friend class Insertion;
 
   /// Optimizers' state, which a copy of the table does not share.
@@ -88,7 +83,6 @@ class Table {
   Row add(Id id, uint64_t limit);
   void remove(Id id) noexcept;
   void clear_state(Row row) noexcept;
-  void scatter(const Row* rows, size_t count, Matrix& to, const float* values) noexcept;
 
   TableConfig config_;
   InitialValues initial_;

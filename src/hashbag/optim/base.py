@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 from hashbag import _engine
 from hashbag.optim.state import StateLayout
@@ -32,7 +33,9 @@ class TableOptimizer(torch.optim.Optimizer):
     _layout: ClassVar[StateLayout]
     _step_supports_amp_scaling = True
 
-    def __init__(self, model: torch.nn.Module, tables: Iterable[str] | None, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, tables: Iterable[str] | None, defaults: dict[str, Any]
+    ) -> None:
         for name, value in defaults.items():
             if name != "betas" and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, but is {value}")
@@ -40,7 +43,9 @@ class TableOptimizer(torch.optim.Optimizer):
         selection = _select(groups, tables)
         names = [group.specs[table].name for group, chosen in selection for table in chosen]
         scalars = [torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True) for _ in names]
-        super().__init__([{"params": [p], "table": name} for p, name in zip(scalars, names, strict=True)], defaults)
+        super().__init__(
+            [{"params": [p], "table": name} for p, name in zip(scalars, names, strict=True)], defaults
+        )
         self._attach(selection, groups)
 
     def _attach(self, selection: Selection, model_groups: list[TableGroup]) -> None:
@@ -60,10 +65,12 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_selection"):
-            raise ValueError("a hashbag optimizer trains tables only; give dense parameters a torch optimizer")
+            raise ValueError(
+                "a hashbag optimizer trains tables only; give dense parameters a torch optimizer"
+            )
         super().add_param_group(param_group)
 
-    @torch.compiler.disable
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Sums each touched row's gradient since the last step, updates the row once, and drops the gradient."""
         loss = None
@@ -105,7 +112,9 @@ class TableOptimizer(torch.optim.Optimizer):
         # Without a scaler, an overflow spoils only its own rows.
         return self._signal[0] if math.isfinite(self._signal[0]) else 1.0
 
-    def _tables(self, parts: list[_engine.Optimizer]) -> Iterator[tuple[TableGroup, int, _engine.Optimizer, int]]:
+    def _tables(
+        self, parts: list[_engine.Optimizer]
+    ) -> Iterator[tuple[TableGroup, int, _engine.Optimizer, int]]:
         """For each parameter group: its table, and where `parts` keep that table's state."""
         for (group, chosen), part in zip(self._selection, parts, strict=True):
             for position, table in enumerate(chosen):
@@ -128,7 +137,9 @@ class TableOptimizer(torch.optim.Optimizer):
         for (group, table, _, _), entry in tables:
             self._layout.check(entry, group.specs[table])
         for (_, _, part, position), entry in tables if self._layout.names else ():
-            part.write_state(position, integers(entry["ids"].cpu(), "ids"), floats(self._layout.join(entry), "state", 2))
+            part.write_state(
+                position, integers(entry["ids"].cpu(), "ids"), floats(self._layout.join(entry), "state", 2)
+            )
         self._parts = parts
         self._count = int(entries[0]["step"])
 
@@ -172,5 +183,7 @@ def _select(groups: list[TableGroup], tables: Iterable[str] | None) -> Selection
         raise ValueError(f"the model has no tables named {sorted(unknown)}; its tables are {known}")
     if not wanted:
         raise ValueError("the optimizer was given no hashbag tables")
-    selection = [(group, [t for t, spec in enumerate(group.specs) if spec.name in wanted]) for group in groups]
+    selection = [
+        (group, [t for t, spec in enumerate(group.specs) if spec.name in wanted]) for group in groups
+    ]
     return [(group, chosen) for group, chosen in selection if chosen]

@@ -3,17 +3,20 @@
 import math
 
 import torch
+from torch._compile import _disable_dynamo
 
 from hashbag.tables.collection import groups_in
 
 
-@torch.compiler.disable
+@_disable_dynamo
 @torch.no_grad()
-def clip_grad_norm_(model: torch.nn.Module, max_norm: float, *, error_if_nonfinite: bool = False) -> torch.Tensor:
+def clip_grad_norm_(
+    model: torch.nn.Module, max_norm: float, *, error_if_nonfinite: bool = False
+) -> torch.Tensor:
     """Scales all of `model`'s gradients so that their 2-norm is at most `max_norm`; returns the norm before.
 
-    A table's part of the norm is that of its rows' summed gradients. Under `GradScaler`, first call `unscale_`
-    for every optimizer.
+    A table's part of the norm is that of its rows' summed gradients. Under `GradScaler`, first call
+    `unscale_` for every optimizer.
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm cannot be {max_norm}")
@@ -25,7 +28,9 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float, *, error_if_nonfini
         factors: dict[int, float] = {}
         for optimizer in group.optimizers:
             factors.update(optimizer.unscale_factors(group))
-        squares += sum(s * factors.get(t, 1.0) ** 2 for t, s in enumerate(group.store.squared_gradient_norms()))
+        squares += sum(
+            s * factors.get(t, 1.0) ** 2 for t, s in enumerate(group.store.squared_gradient_norms())
+        )
 
     norm = torch.tensor(math.sqrt(squares), dtype=torch.float32)
     if error_if_nonfinite and not norm.isfinite():

@@ -32,12 +32,13 @@ class StateLayout(NamedTuple):
         wanted = {"step", "ids", *self.names} if self.names else {"step"}
         if set(entry) != wanted:
             raise ValueError(
-                f'table "{spec.name}": this optimizer keeps {sorted(wanted)}, but the saved one has {sorted(entry)}'
+                f'table "{spec.name}": this optimizer keeps {sorted(wanted)}, '
+                f"but the saved one has {sorted(entry)}"
             )
         rows = len(entry.get("ids", ()))
         for name in self.names:
             shape = (rows, spec.dim) if name in self.per_value else (rows,)
             if entry[name].shape != shape:
                 raise ValueError(
-                    f'table "{spec.name}": "{name}" should have shape {shape}, but has {tuple(entry[name].shape)}'
+                    f'table "{spec.name}": "{name}" should have shape {shape}, not {tuple(entry[name].shape)}'
                 )

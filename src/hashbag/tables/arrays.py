@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from hashbag._engine import MAX_BATCH
 from hashbag.jagged import KeyedJaggedTensor
@@ -19,7 +19,9 @@ def integers(tensor: Tensor, what: str, accepted: tuple[torch.dtype, ...] = INT6
     """A contiguous vector of one of the `accepted` types, as a capsule. uint64 keeps its bits."""
     if not (_is_plain(tensor, 1) and tensor.dtype in accepted):
         _check(tensor, what, 1)
-        if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
+        if tensor.numel() and (
+            tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+        ):
             raise TypeError(f"{what} must be integers, but are {tensor.dtype}")
         tensor = tensor.to(torch.int64).contiguous()
     return to_dlpack(tensor)
@@ -65,11 +67,15 @@ def parts_of(features: Any, weighted: bool) -> tuple[Tensor, bool, Tensor | None
         lengths, samples = features.lengths_or_none(), features.stride_or_none()
     else:
         if _ask(features, "variable_stride_per_key") or _ask(features, "inverse_indices_or_none"):
-            raise ValueError("hashbag takes no variable-stride input: every feature needs a bag for each sample")
+            raise ValueError(
+                "hashbag takes no variable-stride input: every feature needs a bag for each sample"
+            )
         lengths, samples = _ask(features, "lengths_or_none", "lengths"), None
     weights = _ask(features, "weights_or_none", "weights") if weighted else None
     if weighted and weights is None:
-        raise ValueError(f"the collection has is_weighted=True, but features {features.keys()} have no weights")
+        raise ValueError(
+            f"the collection has is_weighted=True, but features {features.keys()} have no weights"
+        )
     if lengths is None:
         return features.offsets(), True, weights, samples
     return lengths, False, weights, samples

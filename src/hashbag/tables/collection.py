@@ -49,7 +49,7 @@ class Collection(torch.nn.Module):
     def table(self, name: str) -> Table:
         """The handle of one table."""
         if name not in self._indices:
-            raise KeyError(f'there is no table "{name}"; the tables are {list(self._indices)}')
+            raise ValueError(f'there is no table "{name}"; the tables are {list(self._indices)}')
         return Table(self._group, self._indices[name])
 
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
@@ -67,7 +67,9 @@ class Collection(torch.nn.Module):
         lengths = features.lengths() if hasattr(features, "lengths") else features.offsets().diff()
         lengths = lengths.reshape(len(keys), len(lengths) // len(keys))
         lengths_of = dict(zip(keys, lengths.unbind(), strict=True))
-        ids_of = dict(zip(keys, features.values().split(lengths.sum(1).tolist()), strict=True)) if with_ids else {}
+        ids_of = (
+            dict(zip(keys, features.values().split(lengths.sum(1).tolist()), strict=True)) if with_ids else {}
+        )
         read = (feature for spec in self._group.specs for feature in spec.features)
         result = {}
         for name, feature, values in zip(self._names, read, outputs, strict=True):
@@ -108,7 +110,9 @@ def groups_in(model: torch.nn.Module) -> list[TableGroup]:
             f"expected a collection or a module that holds one, but got {type(model).__name__}; "
             "pass the model itself, not its parameters"
         )
-    groups = list(dict.fromkeys(module._group for module in model.modules() if isinstance(module, Collection)))
+    groups = list(
+        dict.fromkeys(module._group for module in model.modules() if isinstance(module, Collection))
+    )
     for name, count in collections.Counter(spec.name for group in groups for spec in group.specs).items():
         if count > 1:
             raise ValueError(f'two tables in the model are named "{name}"')

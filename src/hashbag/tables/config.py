@@ -79,7 +79,9 @@ _HONOURED = {field.name for field in dataclasses.fields(EmbeddingBagConfig)}
 def specify(config: Any) -> TableSpec:
     """Reads one of our configurations or TorchRec's, and refuses whatever it cannot honour."""
     if not dataclasses.is_dataclass(config) or not hasattr(config, "get_weight_init_min"):
-        raise TypeError(f"tables must be EmbeddingBagConfig or EmbeddingConfig objects, but one is {config!r}")
+        raise TypeError(
+            f"tables must be EmbeddingBagConfig or EmbeddingConfig objects, but one is {config!r}"
+        )
     return _Reader(config).spec()
 
 
@@ -148,7 +150,7 @@ class _Reader:
         )
         if init_fn is not None and not filled_in:
             raise ValueError(
-                f"{self.table}: hashbag cannot honour init_fn, since a row is made when its id first arrives. "
-                "Leave it out and set weight_init_min and weight_init_max, or write rows with table(name).write"
+                f"{self.table}: hashbag cannot honour init_fn, since a row is made when its id arrives. "
+                "Leave it out and set weight_init_min and weight_init_max, or use table(name).write"
             )
         return float(low), float(high)

@@ -58,8 +58,13 @@ class TableGroup:
         ids = self.ids(table)
         return ids, from_dlpack(self.store.read(table, integers(ids, "ids")))
 
-    def assign(self, table: int, ids: Tensor, rows: Tensor) -> None:
-        self.store.assign(table, integers(ids, "ids"), floats(rows, "rows", 2))
+    def assign(self, contents: dict[int, tuple[Tensor, Tensor]]) -> None:
+        """Replaces tables' ids and rows: all of these, or none."""
+        self.store.assign(
+            list(contents),
+            [integers(ids, "ids") for ids, _ in contents.values()],
+            [floats(rows, "rows", 2) for _, rows in contents.values()],
+        )
 
     def trains(self, table: int) -> bool:
         return self.sentinel.parameter.requires_grad and table not in self.frozen
@@ -94,7 +99,9 @@ class TableGroup:
             optimizer.signal_overflow()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableGroup":
-        twin = TableGroup(self.specs, self.seed, copy.deepcopy(self.sentinel.parameter, memo), self.store.copy())
+        twin = TableGroup(
+            self.specs, self.seed, copy.deepcopy(self.sentinel.parameter, memo), self.store.copy()
+        )
         twin.frozen = set(self.frozen)
         return twin
 
@@ -108,8 +115,9 @@ class TableGroup:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        TableGroup.__init__(self, [TableSpec(**spec) for spec in state["specs"]], state["seed"], state["parameter"])
-        for table, (ids, rows) in enumerate(state["rows"]):
-            self.assign(table, ids, rows)
+        TableGroup.__init__(
+            self, [TableSpec(**spec) for spec in state["specs"]], state["seed"], state["parameter"]
+        )
+        self.assign(dict(enumerate(state["rows"])))
         for table in state["frozen"]:
             self.set_frozen(table, True)

@@ -49,7 +49,7 @@ class Table:
         self._group.store.write(self._index, self._ids(ids), values)
 
     def erase(self, ids: Ids) -> None:
-        """Removes ids with their optimizer state. A `hash_size` table's rows go back to their initial values."""
+        """Removes ids with their optimizer state. In a `hash_size` table it resets their rows."""
         self._group.store.erase(self._index, self._ids(ids))
 
     def stats(self) -> dict[str, int]:

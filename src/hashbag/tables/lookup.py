@@ -11,7 +11,9 @@ from hashbag.tables.arrays import INT32_OR_64, floats, from_dlpack, gradient, in
 from hashbag.tables.group import TableGroup
 
 
-def lookup(group: TableGroup, features: Any, *, pooled: bool, training: bool, weighted: bool) -> tuple[Tensor, ...]:
+def lookup(
+    group: TableGroup, features: Any, *, pooled: bool, training: bool, weighted: bool
+) -> tuple[Tensor, ...]:
     """One matrix of all pooled outputs, or one matrix for each unpooled output."""
     if not hasattr(features, "lengths") and not hasattr(features, "offsets"):
         raise TypeError(f"a lookup takes a KeyedJaggedTensor, but got {type(features).__name__}")
@@ -36,7 +38,9 @@ def lookup(group: TableGroup, features: Any, *, pooled: bool, training: bool, we
     )
     if record is None:
         return tuple(map(from_dlpack, outputs))
-    tracked: tuple[Tensor, ...] = _Lookup.apply(parameter if trains else None, weights, (group, record, outputs))
+    tracked: tuple[Tensor, ...] = _Lookup.apply(
+        parameter if trains else None, weights, (group, record, outputs)
+    )
     return tracked
 
 
@@ -51,7 +55,10 @@ def _refuse_replicas(wrapper: DistributedDataParallel) -> None:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, _sentinel: Tensor | None, _weights: Tensor | None, done: tuple[TableGroup, _engine.Record, list[Any]]
+        ctx: Any,
+        _sentinel: Tensor | None,
+        _weights: Tensor | None,
+        done: tuple[TableGroup, _engine.Record, list[Any]],
     ) -> tuple[Tensor, ...]:
         ctx.group, ctx.record, outputs = done
         ctx.set_materialize_grads(False)  # the rows of an unused output are not touched
@@ -62,7 +69,9 @@ class _Lookup(torch.autograd.Function):
         group: TableGroup = ctx.group
         record = ctx.record
         if record is None:
-            raise RuntimeError("this lookup's backward pass has run already; pass retain_graph=True the first time")
+            raise RuntimeError(
+                "this lookup's backward pass has run already; pass retain_graph=True the first time"
+            )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.record = None  # as torch frees saved tensors, though the caller may keep the loss
 

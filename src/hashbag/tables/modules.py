@@ -1,12 +1,13 @@
 """The two collections of tables, with TorchRec's interfaces.
 
 Their lookups are hidden from `torch.compile`, which makes each one graph break that no id count guards.
+`_disable_dynamo` is `torch.compiler.disable` without the second that it adds to the import.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
+from torch._compile import _disable_dynamo
 
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from hashbag.tables.collection import Collection, Device
@@ -25,12 +26,14 @@ class EmbeddingBagCollection(Collection):
         self._is_weighted = is_weighted
         self._dims = [spec.dim for spec in self._group.specs for _ in spec.features]
 
-    @torch.compiler.disable
+    @_disable_dynamo
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        (values,) = lookup(self._group, features, pooled=True, training=self.training, weighted=self._is_weighted)
+        (values,) = lookup(
+            self._group, features, pooled=True, training=self.training, weighted=self._is_weighted
+        )
         return KeyedTensor(self._names, self._dims, values)
 
-    @torch.compiler.disable
+    @_disable_dynamo
     def unpooled(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """One vector for each id, from the same tables. Per-id weights are not applied."""
         return self._unpooled(features, with_ids=False)
@@ -53,7 +56,7 @@ class EmbeddingCollection(Collection):
         super().__init__(tables, device, seed)
         self._need_indices = need_indices
 
-    @torch.compiler.disable
+    @_disable_dynamo
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """With `need_indices`, each output's `weights()` are its ids."""
         return self._unpooled(features, with_ids=self._need_indices)

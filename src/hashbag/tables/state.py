@@ -7,46 +7,40 @@ import torch
 from torch import Tensor
 
 from hashbag._engine import TableFullError
-from hashbag.tables.arrays import integers
 from hashbag.tables.group import TableGroup
 
 
 def save(group: TableGroup, destination: dict[str, Any], prefix: str) -> None:
     for table, spec in enumerate(group.specs):
-        destination[f"{prefix}{spec.name}.ids"], destination[f"{prefix}{spec.name}.weight"] = group.export(table)
+        destination[f"{prefix}{spec.name}.ids"], destination[f"{prefix}{spec.name}.weight"] = group.export(
+            table
+        )
 
 
 def keys(group: TableGroup, prefix: str) -> set[str]:
     return {f"{prefix}{spec.name}.{part}" for spec in group.specs for part in ("ids", "weight")}
 
 
-def load(group: TableGroup, state: Mapping[str, Any], prefix: str, missing: list[str], errors: list[str]) -> None:
+def load(
+    group: TableGroup, state: Mapping[str, Any], prefix: str, missing: list[str], errors: list[str]
+) -> None:
     """Replaces the tables that `state` has; none of them, if any entry is unsound."""
-    sound = []
-    known_errors = len(errors)
+    present = {}
     for table, spec in enumerate(group.specs):
-        key = f"{prefix}{spec.name}.weight"
-        if key not in state:
-            missing.append(key)
-            continue
-        try:
-            sound.append((table, *_checked(group, table, state.get(f"{prefix}{spec.name}.ids"), state[key])))
-        except (TypeError, ValueError, TableFullError) as error:
-            errors.append(f"{key}: {error}")
-    if len(errors) == known_errors:
-        for table, ids, rows in sound:
-            group.assign(table, ids, rows)
+        if f"{prefix}{spec.name}.weight" in state:
+            present[table] = prefix + spec.name
+        else:
+            missing.append(f"{prefix}{spec.name}.weight")
+    try:
+        group.assign({table: _contents(state, key) for table, key in present.items()})
+    except (TypeError, ValueError, TableFullError) as error:
+        errors.append(str(error))
 
 
-def _checked(group: TableGroup, table: int, ids: Any, rows: Any) -> tuple[Tensor, Tensor]:
-    dim = group.specs[table].dim
-    if not isinstance(rows, Tensor) or not rows.is_floating_point() or rows.is_meta:
-        raise TypeError(f"expected a tensor of floats, but got {getattr(rows, 'dtype', type(rows).__name__)}")
-    if rows.ndim != 2 or rows.shape[1] != dim:
-        raise ValueError(f"the table's dimension is {dim}, but the saved rows have shape {tuple(rows.shape)}")
+def _contents(state: Mapping[str, Any], key: str) -> tuple[Tensor, Tensor]:
+    rows = state[f"{key}.weight"]
+    if not isinstance(rows, Tensor) or not rows.is_floating_point() or rows.ndim != 2 or rows.is_meta:
+        raise TypeError(f"{key}.weight must be a matrix of floats")
     # TorchRec saves no ids: its row i is id i.
-    ids = torch.arange(len(rows), device="cpu") if ids is None else torch.as_tensor(ids).cpu()
-    group.store.check_assignable(table, integers(ids, "ids"))
-    if len(ids) != len(rows):
-        raise ValueError(f"there are {len(ids)} ids for {len(rows)} rows")
-    return ids, rows.cpu()
+    ids = torch.as_tensor(state[f"{key}.ids"]) if f"{key}.ids" in state else torch.arange(len(rows))
+    return ids.cpu(), rows.cpu()

@@ -9,7 +9,8 @@ namespace hashbag::HASHBAG_VARIANT {
 /// Bucket::find, by vector comparison.
 HASHBAG_SHARED Row match(const Bucket& bucket, Id id) {
 #if defined(HASHBAG_AVX512)
-  const uint32_t equal = _mm512_mask_cmpeq_epi64_mask(0x1F, _mm512_load_si512(&bucket), _mm512_set1_epi64(id));
+  const uint32_t equal =
+      _mm512_mask_cmpeq_epi64_mask(0x1F, _mm512_load_si512(&bucket), _mm512_set1_epi64(id));
 #elif defined(HASHBAG_AVX2)
   const __m256i four = _mm256_load_si256(reinterpret_cast<const __m256i*>(&bucket));
   const auto equal = static_cast<uint32_t>(

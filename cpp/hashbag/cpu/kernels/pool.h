@@ -57,9 +57,8 @@ __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* o
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] = Vec{}; });
     for (; i < end; ++i) {
       const float weight = kWeighted && range.weights != nullptr ? range.weights[i] : 1.0F;
-      reader.read(i, [&](auto part, Vec values) HASHBAG_INLINE_LAMBDA {
-        sum[part.index] += kWeighted ? values * weight : values;
-      });
+      reader.read(i, [&](auto part, Vec values)
+                         HASHBAG_INLINE_LAMBDA { sum[part.index] += kWeighted ? values * weight : values; });
     }
     if (range.mean && length > 1) {
       const auto divisor = static_cast<float>(length);
@@ -101,8 +100,8 @@ inline void weight_gradients(const BagRange& range, const float* gradient, size_
   (range.initial != nullptr ? dot_rows<true> : dot_rows<false>)(range, gradient, stride, out);
 }
 
-inline void initialize(const InitialValues& values, const Id* ids, const Row* rows, size_t count, float* table,
-                       uint32_t dim) {
+inline void initialize(const InitialValues& values, const Id* ids, const Row* rows, size_t count,
+                       float* table, uint32_t dim) {
   const InitialValues initial = values;
   const Shape<0, false> shape{dim};
   for (size_t i = 0; i < count; ++i) {

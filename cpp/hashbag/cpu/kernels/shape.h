@@ -10,8 +10,12 @@ namespace hashbag::HASHBAG_VARIANT {
 struct Whole {
   uint32_t index;
 
-  HASHBAG_SHARED Vec load(const float* row) const { return HASHBAG_VARIANT::load(row + size_t{index} * kLanes); }
-  HASHBAG_SHARED void store(float* row, Vec v) const { HASHBAG_VARIANT::store(row + size_t{index} * kLanes, v); }
+  HASHBAG_SHARED Vec load(const float* row) const {
+    return HASHBAG_VARIANT::load(row + size_t{index} * kLanes);
+  }
+  HASHBAG_SHARED void store(float* row, Vec v) const {
+    HASHBAG_VARIANT::store(row + size_t{index} * kLanes, v);
+  }
   HASHBAG_SHARED Vec trim(Vec v) const { return v; }
 };
 

@@ -68,7 +68,8 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
     float* state = states + range.rows[r] * width;
     float factor = 0.0F;
     if constexpr (Rule::kPerRow > 0) {
-      factor = Rule::template row_factor<Math>(c, sum_squares(shape, gradient) * per_column, state[width - 1]);
+      factor =
+          Rule::template row_factor<Math>(c, sum_squares(shape, gradient) * per_column, state[width - 1]);
     }
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
       Vec kept[Rule::kPerValue + 1];

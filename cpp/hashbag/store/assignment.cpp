@@ -1,0 +1,81 @@
+#include "hashbag/store/assignment.h"
+
+#include <algorithm>
+#include <array>
+
+#include "hashbag/core/errors.h"
+#include "hashbag/cpu/parallel.h"
+
+namespace hashbag {
+namespace {
+
+constexpr size_t kGrain = 2048;
+
+}  // namespace
+
+Assignment::Assignment(Table& table, std::span<const Id> ids, Matrix& to, Others others)
+    : table_(table), to_(to), count_(ids.size()), rows_(count_), insertion_(table, count_) {
+  if (others == Others::kGo) {
+    check_replacement(ids);
+    insertion_.lift_limit();
+  }
+  parallel_ranges(count_, kGrain, [&](size_t begin, size_t end) {
+    table.find(ids.subspan(begin, end - begin), &rows_[begin]);
+  });
+  insertion_.complete(ids, rows_.data());
+  to.grow(table.weights().rows());
+  if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.size()) list_others();
+}
+
+void Assignment::check_replacement(std::span<const Id> ids) const {
+  const TableConfig& config = table_.config();
+  if (ids.size() > table_.max_rows()) {
+    reject<TableFullError>("table \"", config.name, "\": cannot load ", ids.size(), " rows; max_rows is ",
+                           table_.max_rows());
+  }
+  if (!config.hash_size) return;
+  Id next = 0;
+  if (ids.size() != table_.size() || !std::ranges::all_of(ids, [&](Id id) { return id == next++; })) {
+    reject("table \"", config.name, "\": a table of hash_size ", table_.size(),
+           " loads exactly the ids 0 to ", table_.size() - 1, " in order, but was given ", ids.size(),
+           ids.size() == table_.size() ? " others" : " ids");
+  }
+}
+
+void Assignment::list_others() {
+  std::vector<bool> stays(table_.weights().rows());
+  for (size_t i = 0; i < count_; ++i) stays[rows_[i]] = true;
+  table_.index_.for_each([&](Id id, Row row) {
+    if (!stays[row]) others_.push_back(id);
+  });
+}
+
+void Assignment::apply(const float* values) noexcept {
+  if (&to_ != &table_.weights()) insertion_.initialize(0, insertion_.size());
+  insertion_.commit();
+  table_.touch();
+
+  // Each run of rows has one writer, who goes through the ids in order, so the last duplicate wins.
+  constexpr size_t kAhead = 16;
+  const size_t width = to_.width();
+  const auto writers = static_cast<uint64_t>(count_ < kGrain ? 1 : num_threads());
+  const int run_bits = count_ * width < (size_t{1} << 22) ? 8 : 15;
+  parallel_for(writers, count_, [&](size_t writer, int) {
+    std::array<size_t, kGrain> mine;
+    for (size_t begin = 0; begin < count_; begin += kGrain) {
+      size_t found = 0;
+      for (size_t i = begin; i < std::min(begin + kGrain, count_); ++i) {
+        const uint32_t hash = (rows_[i] >> run_bits) * 0x9E3779B9U;
+        mine[found] = i;
+        found += (hash * writers) >> 32 == writer ? 1 : 0;
+      }
+      for (size_t k = 0; k < found; ++k) {
+        __builtin_prefetch(to_[rows_[mine[std::min(k + kAhead, found - 1)]]]);
+        std::copy_n(values + mine[k] * width, width, to_[rows_[mine[k]]]);
+      }
+    }
+  });
+  if (!others_.empty()) table_.erase(others_);
+}
+
+}  // namespace hashbag
