@@ -1,1 +1,1 @@
-target_sources(hashbag PRIVATE)
+target_sources(hashbag PRIVATE arrow.cpp cells.cpp clicks.cpp encode.cpp metrics.cpp)
