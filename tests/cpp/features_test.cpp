@@ -46,15 +46,17 @@ Encoded encode_columns(const std::vector<std::string>& labels, const std::vector
 }
 
 TEST(Cells, NumbersAreReadInEveryUsualSpelling) {
-  for (const char* text : {"260", "+260", "260.", "260.0", "260.000", "260,00", "2.6e2", "2600E-1", "0260"}) {
+  for (const char* text :
+       {"260", "+260", "260.", "260.0", "260.0000", "260,00", "2.6e2", "2600E-1", "0260"}) {
     EXPECT_EQ(parse_number(text), 260.0) << text;
   }
   EXPECT_EQ(parse_number("-.5"), -0.5);
+  EXPECT_EQ(parse_number("0,125"), 0.125);
 }
 
 TEST(Cells, AmbiguousInfiniteAndMalformedNumbersAreRefused) {
   for (const char* text :
-       {"", "-", ".", "1,382", "1.382.000", "1 382", "1e", "1e999", "inf", "0x10", "--1"}) {
+       {"", "-", ".", "1,382", "1.382", "1.382.000", "1 382", "1e", "1e999", "inf", "0x10", "--1"}) {
     EXPECT_EQ(parse_number(text), std::nullopt) << text;
   }
 }

@@ -48,9 +48,10 @@ std::optional<double> parse_number(std::string_view cell) {
   const double sign = take_sign(cell);
   double value = 0;
   const int whole_digits = take_digits(cell, value);
-  const bool comma = cell.starts_with(',');
+  const bool could_be_thousands = whole_digits <= 3 && value > 0;
   const int decimals = take(cell, '.', ',') ? take_digits(cell, value) : 0;
-  if (whole_digits + decimals == 0 || (comma && decimals == 3)) return std::nullopt;
+  if (whole_digits + decimals == 0 || (could_be_thousands && decimals == 3 && cell.empty()))
+    return std::nullopt;
 
   double exponent = 0;
   if (take(cell, 'e', 'E')) {

@@ -21,8 +21,8 @@ inline std::string_view trim(std::string_view cell) {
 /// Whether a trimmed cell is empty, or is what R, pandas, a database or a spreadsheet writes for that.
 bool is_missing(std::string_view cell);
 
-/// Reads a finite decimal number. A comma may stand for the point, except before exactly three digits, where
-/// it could be a thousands separator.
+/// Reads a finite decimal number, with a point or a comma. It refuses the likes of `1,382` and `1.382`, which
+/// are a thousand times larger in one country than in another.
 std::optional<double> parse_number(std::string_view cell);
 
 /// Reads 0 or 1 in any spelling of the number, or true or false in any letter case.
