@@ -42,10 +42,15 @@ struct TextColumn {
   const char* bytes = nullptr;
   size_t first = 0;
 
+  /// The cells of rows [begin, end), run together.
+  std::string_view text(size_t begin, size_t end) const {
+    return {bytes + offsets[first + begin], bytes + offsets[first + end]};
+  }
+
   std::string_view operator[](size_t row) const {
     const size_t i = first + row;
     if (validity != nullptr && (validity[i / 8] >> (i % 8) & 1) == 0) return {};
-    return {bytes + offsets[i], static_cast<size_t>(offsets[i + 1] - offsets[i])};
+    return text(row, row + 1);
   }
 };
 

@@ -35,6 +35,8 @@ inline float compress(double value) {
 
 /// The id of a trimmed token. It hashes the text, since `05e12345` is no number and `00` is not `0`.
 inline int64_t token_id(std::string_view cell) {
+  // Criteo's tokens have eight bytes, and a constant length turns the hash's loops into one load.
+  if (cell.size() == 8) return static_cast<int64_t>(hash_text(cell.substr(0, 8)));
   return static_cast<int64_t>(hash_text(is_missing(cell) ? std::string_view() : cell));
 }
 

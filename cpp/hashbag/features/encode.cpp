@@ -33,30 +33,44 @@ std::vector<size_t> filled_rows(const TextBatch& batch) {
   return rows;
 }
 
-std::optional<BadCell> encode_row(const TextBatch& batch, const ColumnRoles& roles, size_t row,
-                                  const SampleBuffers& out, size_t sample) {
-  const std::optional<bool> label = parse_label(trim(batch.columns[roles.label][row]));
-  if (!label) return BadCell{row, roles.label, Fault::kLabel};
-  out.labels[sample] = *label ? 1.0F : 0.0F;
+/// A stray quote makes one cell of the lines that follow it, which would otherwise vanish.
+bool has_line_break(std::string_view text) {
+  return text.find('\n') != std::string_view::npos || text.find('\r') != std::string_view::npos;
+}
 
-  float* dense = out.dense.data() + sample * roles.dense.size();
-  for (const size_t column : roles.dense) {
-    const std::string_view cell = trim(batch.columns[column][row]);
-    const std::optional<double> number = parse_number(cell);
-    if (!number && !is_missing(cell)) return BadCell{row, column, Fault::kNumber};
-    *dense++ = number ? compress(*number) : 0.0F;
-  }
-
-  int64_t* ids = out.ids.data() + sample * roles.sparse.size();
-  for (const size_t column : roles.sparse) {
-    const std::string_view cell = trim(batch.columns[column][row]);
-    // A stray quote makes one cell of the lines that follow it, which would otherwise vanish.
-    if (std::any_of(cell.begin(), cell.end(), [](char c) { return c == '\n' || c == '\r'; })) {
-      return BadCell{row, column, Fault::kLineBreak};
+/// Encodes some rows into the samples from `first` on, and returns the first bad cell among them. It goes
+/// column by column, as Arrow stores them.
+std::optional<BadCell> encode_rows(const TextBatch& batch, const ColumnRoles& roles,
+                                   std::span<const size_t> rows, const SampleBuffers& out, size_t first) {
+  std::optional<BadCell> bad;
+  const auto for_cells = [&](size_t column, Fault fault, const auto& encode_cell) {
+    const TextColumn cells = batch.columns[column];
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const bool good = encode_cell(trim(cells[rows[i]]), first + i);
+      if (!good && (!bad || rows[i] < bad->row)) bad = BadCell{rows[i], column, fault};
     }
-    *ids++ = token_id(cell);
+  };
+
+  for_cells(roles.label, Fault::kLabel, [&](std::string_view cell, size_t sample) {
+    const std::optional<bool> label = parse_label(cell);
+    out.labels[sample] = static_cast<float>(label.value_or(false));
+    return label.has_value();
+  });
+  for (size_t f = 0; f < roles.dense.size(); ++f) {
+    for_cells(roles.dense[f], Fault::kNumber, [&](std::string_view cell, size_t sample) {
+      const std::optional<double> number = parse_number(cell);
+      out.dense[sample * roles.dense.size() + f] = number ? compress(*number) : 0.0F;
+      return number || is_missing(cell);
+    });
   }
-  return std::nullopt;
+  for (size_t f = 0; f < roles.sparse.size(); ++f) {
+    const bool suspect = has_line_break(batch.columns[roles.sparse[f]].text(rows.front(), rows.back() + 1));
+    for_cells(roles.sparse[f], Fault::kLineBreak, [&](std::string_view cell, size_t sample) {
+      out.ids[sample * roles.sparse.size() + f] = token_id(cell);
+      return !(suspect && has_line_break(cell));
+    });
+  }
+  return bad;
 }
 
 }  // namespace
@@ -67,11 +81,8 @@ Encoded encode(const TextBatch& batch, const ColumnRoles& roles, const SampleBuf
   // One slot a task, so that the cell reported does not depend on which thread came first.
   std::vector<std::optional<BadCell>> bad_cells(rows.size() / kRowsPerTask + 1);
   parallel_ranges(rows.size(), kRowsPerTask, [&](size_t begin, size_t end) {
-    std::optional<BadCell> bad;
-    for (size_t sample = begin; sample < end && !bad; ++sample) {
-      bad = encode_row(batch, roles, rows[sample], out, sample);
-    }
-    bad_cells[begin / kRowsPerTask] = bad;
+    bad_cells[begin / kRowsPerTask] =
+        encode_rows(batch, roles, std::span(rows).subspan(begin, end - begin), out, begin);
   });
   for (const std::optional<BadCell>& bad : bad_cells) {
     if (bad) return {.samples = 0, .bad_cell = bad};
