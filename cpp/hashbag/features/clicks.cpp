@@ -16,7 +16,7 @@ constexpr std::array<double, kClickSparseFeatures> kTokens = {
     1460, 583,   10131227, 2202608, 305,  24,   12517, 633,     3,  93145, 5683,   8351593, 3194,
     27,   14992, 5461306,  10,      5652, 2173, 4,     7046547, 18, 15,    286181, 105,     142572};
 
-// Chosen so that about a quarter of the samples are clicks, as in that set.
+// The bias makes clicks the minority, as in that set.
 constexpr double kBias = -1.4;
 constexpr double kIdWeight = 0.4;
 constexpr double kDenseWeight = 0.15;

@@ -1,0 +1,1 @@
+"""The trainer behind `hashbag train`. It reaches the tables only through hashbag's public API."""
