@@ -111,9 +111,6 @@ def train(
     from hashbag.trainer.loop import DivergedError
     from hashbag.trainer.run import choose_data, run
 
-    # The squares of tiny gradients are denormals, which many CPUs handle slowly. A thread inherits this
-    # setting when it starts, so it must come before the first parallel operation.
-    torch.set_flush_denormal(True)
     if threads:
         torch.set_num_threads(threads)
     settings = Settings(epochs, batch_size, dim, dense_lr, optimizer, table_lr, seed)
@@ -126,7 +123,10 @@ def train(
             report = run(data, settings, on_progress)
     except (DataError, DivergedError) as error:
         _fail(str(error))
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        # Torch has no exception type of its own for running out of host memory.
+        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+            raise
         _fail("out of memory; lower --dim or --batch-size", status=1)
     typer.echo(json.dumps(asdict(report), allow_nan=False) if as_json else summary(report))
 

@@ -16,11 +16,10 @@ ROWS = make_rows(400)
 
 
 @pytest.fixture(autouse=True)
-def _restore_process_settings():
+def _restore_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-    torch.set_flush_denormal(False)
 
 
 @pytest.fixture
@@ -114,6 +113,13 @@ def test_a_mistake_exits_2_with_one_message(tmp_path, clicks, monkeypatch, argum
     assert result.exit_code == 2
     assert message in result.output
     assert result.output.count("Error") == 1
+
+
+def test_a_failed_allocation_in_torch_is_one_message(monkeypatch):
+    monkeypatch.setattr("hashbag.trainer.run.run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    result = train()
+    assert result.exit_code == 1
+    assert "Error: out of memory" in result.output
 
 
 def test_defaults_reach_the_target_auc_on_real_criteo_rows(real_data):
