@@ -72,7 +72,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Sums each touched row's gradient since the last step, updates the row once, and drops the gradient."""
+        """Sums each touched row's gradient since the last step, and uses it up in one update."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
