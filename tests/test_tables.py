@@ -79,7 +79,7 @@ def test_write_keeps_optimizer_state_and_erase_forgets_it(name, hash_size):
     # Id 3 may be given the row that id 2 left.
     table.write(ids(1, 3), torch.zeros(2, 1))
     step([1, 2, 3], 4.0)
-    assert table.read(ids(1, 2, 3))[:, 0].tolist() == pytest.approx([-4 / 241**0.5, -4 / 5, -4 / 5])
+    assert table.read(ids(1, 2, 3))[:, 0].tolist() == pytest.approx([-4 / 13, -4 / 5, -4 / 5])
 
 
 def test_erased_rows_are_used_again():

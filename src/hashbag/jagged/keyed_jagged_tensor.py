@@ -138,6 +138,9 @@ class KeyedJaggedTensor(Bags):
     def variable_stride_per_key(self) -> bool:
         return False
 
+    def inverse_indices_or_none(self) -> None:
+        """Always None. TorchRec's collections ask for it."""
+
     def length_per_key(self) -> list[int]:
         """The number of values of each key."""
         return [end - start for start, end in pairwise(self.offset_per_key())]
