@@ -15,6 +15,12 @@ KINDS = ["pooled", "weighted", "unpooled", "sequence"]
 KEYS = ["x", "y", "z"]
 
 
+@pytest.fixture(autouse=True)
+def one_thread(set_threads):
+    """The oracle makes thousands of tiny calls, and on a busy machine each would wait for a second core."""
+    set_threads(1)
+
+
 @st.composite
 def specs(draw):
     """Up to four tables, which share three features in any way."""

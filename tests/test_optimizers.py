@@ -55,11 +55,11 @@ def test_two_optimizers_may_share_out_a_collections_tables():
     assert_same(run({"SGD": ["a"], "Adam": ["b"]}), expected)
 
 
-def test_a_collection_that_was_not_used_keeps_its_step_count():
+def test_the_step_count_is_the_optimizers_and_not_a_tables():
     model = torch.nn.ModuleList([one_table(), one_table(name="b")])
     sparse = hb.optim.Adam(model, lr=0.1)
     train(model[1], sparse, batch(b=[[1]]), batch(b=[[2]]))
-    assert [step_count(sparse, group) for group in (0, 1)] == [0, 2]
+    assert [step_count(sparse, group) for group in (0, 1)] == [2, 2]
 
 
 def test_a_collection_held_twice_is_updated_once():
@@ -168,3 +168,13 @@ def test_parameters_in_place_of_a_module_are_refused():
 def test_two_tables_of_one_name_in_a_model_are_refused():
     with pytest.raises(ValueError, match='"a"'):
         hb.optim.SGD(torch.nn.ModuleList([one_table(), one_table()]), lr=0.1)
+
+
+@pytest.mark.parametrize("lr", [float("nan"), -1.0])
+def test_a_senseless_rate_set_later_is_refused_before_any_table_changes(lr):
+    tables = two_tables()
+    sparse = hb.optim.SGD(tables, lr=0.1)
+    sparse.param_groups[1]["lr"] = lr
+    with pytest.raises(ValueError, match="lr"):
+        train(tables, sparse, random_batch(0))
+    assert len(tables.table("a")) == 0

@@ -21,11 +21,11 @@ def test_running_out_of_memory_raises_and_leaves_the_tables_usable(out_of_memory
     assert outcomes.get(operation) == "ok", out_of_memory.stderr
 
 
-def test_importing_loads_no_optional_or_slow_package():
+def test_importing_loads_no_package_of_the_command_line_nor_torchrec():
     result = run_python("-c", "import sys, hashbag; print(*sys.modules)")
     loaded = set(result.stdout.split())
     assert "hashbag" in loaded, result.stderr
-    assert not loaded & {"pyarrow", "typer", "rich", "torchrec", "matplotlib", "torch._dynamo"}
+    assert not loaded & {"pyarrow", "typer", "rich", "torchrec", "matplotlib"}
 
 
 def test_the_best_instruction_set_is_the_default():

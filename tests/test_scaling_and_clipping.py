@@ -174,3 +174,21 @@ def test_torchs_clipping_of_the_dense_part_alone_is_allowed():
     torch.nn.utils.clip_grad_norm_(model.head.parameters(), 1e-3)
     sparse.step()
     assert len(model.tables.table("a")) == 1
+
+
+def test_a_later_backward_does_not_hide_torchs_clipping():
+    model = Model()
+    sparse = hb.optim.SGD(model, lr=0.1)
+    model(random_batch(0)).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    model(random_batch(1)).backward()
+    with pytest.raises(RuntimeError, match=r"optim\.clip_grad_norm_"):
+        sparse.step()
+
+
+def test_finite_scaled_gradients_whose_sum_overflows_never_reach_a_row(simd):
+    tables = one_table()
+    sparse, scaler = hb.optim.SGD(tables, lr=0.1), torch.amp.GradScaler("cpu", 2.0**127)
+    scaler.scale(tables(batch(a=[[1, 1], [1]])).values().sum()).backward()
+    scaler.step(sparse)
+    assert tables.table("a").read(ids(1)).isfinite().all()

@@ -83,6 +83,22 @@ def test_a_resumed_run_has_the_same_bits(name, order, used):
     assert step_count(of_resumed) == 6
 
 
+def test_optimizer_state_loads_first_even_into_a_table_full_of_other_ids():
+    tables, resumed = one_table(max_rows=2), one_table(max_rows=2)
+    sparse, of_resumed = hb.optim.Adam(tables, lr=0.1), hb.optim.Adam(resumed, lr=0.1)
+    train(tables, sparse, batch(a=[[1, 2]]))
+    train(resumed, of_resumed, batch(a=[[3, 4]]))
+    of_resumed.load_state_dict(sparse.state_dict())
+    resumed.load_state_dict(tables.state_dict())
+    assert_same(snapshot(resumed, of_resumed), snapshot(tables, sparse))
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_hashed_table_refuses_the_state_of_another_size(rows):
+    with pytest.raises(RuntimeError, match="hash_size"):
+        one_table(hash_size=3).load_state_dict(one_table(hash_size=rows).state_dict())
+
+
 def test_optimizer_state_loaded_first_survives_another_save():
     tables = two_tables()
     sparse, loaded = hb.optim.Adam(tables, lr=0.1), hb.optim.Adam(two_tables(), lr=0.1)

@@ -203,3 +203,10 @@ def test_a_malformed_write_is_refused(some, rows, error):
 def test_an_unknown_table_is_named():
     with pytest.raises(ValueError, match="missing"):
         one_table().table("missing")
+
+
+def test_one_table_of_a_frozen_model_can_be_thawed():
+    tables = two_tables().requires_grad_(False)
+    tables.table("b").requires_grad_(True)
+    train(tables, hb.optim.SGD(tables, lr=0.1), batch(a=[[1]], b=[[2]]))
+    assert [len(tables.table(name)) for name in "ab"] == [0, 1]

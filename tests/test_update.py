@@ -286,7 +286,6 @@ def test_a_thawed_table_learns_only_from_later_lookups():
     tables.table("b").requires_grad_(True)
     train(tables, sparse, batch(a=[[3]], b=[[3]]))
     assert tables.table("b").ids().tolist() == [3]
-    assert [step_count(sparse, group) for group in (0, 1)] == [2, 1]
 
 
 def test_freezing_the_module_freezes_its_tables():
