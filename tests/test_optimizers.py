@@ -170,7 +170,7 @@ def test_two_tables_of_one_name_in_a_model_are_refused():
         hb.optim.SGD(torch.nn.ModuleList([one_table(), one_table()]), lr=0.1)
 
 
-@pytest.mark.parametrize("lr", [float("nan"), -1.0])
+@pytest.mark.parametrize("lr", [float("nan"), float("inf")])
 def test_a_senseless_rate_set_later_is_refused_before_any_table_changes(lr):
     tables = two_tables()
     sparse = hb.optim.SGD(tables, lr=0.1)
