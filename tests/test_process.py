@@ -25,7 +25,7 @@ def test_importing_loads_no_package_of_the_command_line_nor_torchrec():
     result = run_python("-c", "import sys, hashbag; print(*sys.modules)")
     loaded = set(result.stdout.split())
     assert "hashbag" in loaded, result.stderr
-    assert not loaded & {"pyarrow", "typer", "rich", "torchrec", "matplotlib"}
+    assert not loaded & {"pyarrow", "typer", "rich", "torchrec", "matplotlib", "torch._dynamo"}
 
 
 def test_the_best_instruction_set_is_the_default():

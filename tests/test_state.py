@@ -83,13 +83,17 @@ def test_a_resumed_run_has_the_same_bits(name, order, used):
     assert step_count(of_resumed) == 6
 
 
-def test_optimizer_state_loads_first_even_into_a_table_full_of_other_ids():
+def test_optimizer_state_cannot_take_a_table_past_max_rows_but_loads_after_the_model():
     tables, resumed = one_table(max_rows=2), one_table(max_rows=2)
     sparse, of_resumed = hb.optim.Adam(tables, lr=0.1), hb.optim.Adam(resumed, lr=0.1)
     train(tables, sparse, batch(a=[[1, 2]]))
     train(resumed, of_resumed, batch(a=[[3, 4]]))
-    of_resumed.load_state_dict(sparse.state_dict())
+    before = snapshot(resumed, of_resumed)
+    with pytest.raises(hb.TableFullError, match="max_rows=2"):
+        of_resumed.load_state_dict(sparse.state_dict())
+    assert_same(snapshot(resumed, of_resumed), before)
     resumed.load_state_dict(tables.state_dict())
+    of_resumed.load_state_dict(sparse.state_dict())
     assert_same(snapshot(resumed, of_resumed), snapshot(tables, sparse))
 
 

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <shared_mutex>
 #include <span>
+#include <vector>
 
 #include "hashbag/hashbag.h"
 
@@ -73,7 +74,10 @@ struct SharedStore {
 
   /// Reads rows of `from`, which is table t's weights or state.
   Capsule read(size_t t, const Vector<Id>& ids, const Matrix& from) const;
-  void write(size_t t, const Vector<Id>& ids, Matrix& to, const Rows& values);
+
+  /// Sets rows in all of `tables` or in none: their weights, or else their state in `optimizer`.
+  void assign(const std::vector<uint32_t>& tables, Optimizer* optimizer, const std::vector<Vector<Id>>& ids,
+              const std::vector<Rows>& rows, Assignment::Others others);
 
   Store store;
   mutable std::shared_mutex mutex;

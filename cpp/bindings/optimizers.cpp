@@ -133,10 +133,11 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
           "position"_a, "ids"_a.noconvert())
       .def(
           "write_state",
-          [](StoreOptimizer& self, size_t i, const Vector<Id>& ids, const Rows& values) {
-            self.shared.write(self.optimizer.tables().at(i), ids, self.optimizer.state(i), values);
+          [](StoreOptimizer& self, const std::vector<Vector<Id>>& ids, const std::vector<Rows>& values) {
+            self.shared.assign(self.optimizer.tables(), &self.optimizer, ids, values,
+                               Assignment::Others::kStay);
           },
-          "position"_a, "ids"_a.noconvert(), "values"_a.noconvert());
+          "ids"_a.noconvert(), "values"_a.noconvert());
   m.def("step", step);
 
   store
@@ -153,9 +154,10 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
                return had_any;
              });
            })
-      .def(
-          "squared_gradient_norms",
-          [](SharedStore& self) { return self.writing([](Store& s) { return s.squared_gradient_norms(); }); })
+      .def("squared_gradient_norm",
+           [](SharedStore& self, const std::vector<float>& scales) {
+             return self.writing([&](Store& s) { return s.squared_gradient_norm(scales); });
+           })
       .def("scale_gradients",
            [](SharedStore& self, float scale) { self.writing([&](Store& s) { s.scale_gradients(scale); }); });
 }

@@ -43,21 +43,6 @@ Capsule ids(const SharedStore& self, size_t t) {
   return capsule_of(data, {count}, owner_of(std::move(pages)));
 }
 
-/// Replaces the contents of all of `tables`, or of none.
-void assign(SharedStore& self, const std::vector<size_t>& tables, const std::vector<Vector<Id>>& ids,
-            const std::vector<Rows>& rows) {
-  self.writing([&](Store& store) {
-    std::vector<Assignment> assignments;
-    assignments.reserve(tables.size());
-    for (size_t i = 0; i < tables.size(); ++i) {
-      Table& table = store.table(tables[i]);
-      check_shape(table, ids.at(i), table.weights(), rows.at(i));
-      assignments.emplace_back(table, span_of(ids[i]), table.weights(), Assignment::Others::kGo);
-    }
-    for (size_t i = 0; i < tables.size(); ++i) assignments[i].apply(rows[i].data());
-  });
-}
-
 nb::dict stats(const SharedStore& self, size_t t) {
   const TableStats stats = self.reading([&](const Store& store) { return store.table(t).stats(); });
   nb::dict result;
@@ -81,9 +66,20 @@ Capsule SharedStore::read(size_t t, const Vector<Id>& ids, const Matrix& from) c
   return capsule_of(data, {ids.size(), from.width()}, owner_of(std::move(pages)));
 }
 
-void SharedStore::write(size_t t, const Vector<Id>& ids, Matrix& to, const Rows& values) {
-  check_shape(store.table(t), ids, to, values);
-  writing([&](Store& tables) { tables.table(t).write(span_of(ids), to, values.data()); });
+void SharedStore::assign(const std::vector<uint32_t>& tables, Optimizer* optimizer,
+                         const std::vector<Vector<Id>>& ids, const std::vector<Rows>& rows,
+                         Assignment::Others others) {
+  writing([&](Store& /*store*/) {
+    std::vector<Assignment> assignments;
+    assignments.reserve(tables.size());
+    for (size_t i = 0; i < tables.size(); ++i) {
+      Table& table = store.table(tables[i]);
+      Matrix& to = optimizer != nullptr ? optimizer->state(i) : table.weights();
+      check_shape(table, ids.at(i), to, rows.at(i));
+      assignments.emplace_back(table, span_of(ids[i]), to, others);
+    }
+    for (size_t i = 0; i < tables.size(); ++i) assignments[i].apply(rows[i].data());
+  });
 }
 
 void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
@@ -111,8 +107,8 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
           "table"_a, "ids"_a.noconvert())
       .def(
           "write",
-          [](SharedStore& self, size_t t, const Vector<Id>& ids, const Rows& rows) {
-            self.write(t, ids, self.store.table(t).weights(), rows);
+          [](SharedStore& self, uint32_t t, const Vector<Id>& ids, const Rows& rows) {
+            self.assign({t}, nullptr, {ids}, {rows}, Assignment::Others::kStay);
           },
           "table"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
       .def(
@@ -121,7 +117,13 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
             self.writing([&](Store& s) { s.table(t).erase(span_of(ids)); });
           },
           "table"_a, "ids"_a.noconvert())
-      .def("assign", assign, "tables"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
+      .def(
+          "assign",
+          [](SharedStore& self, const std::vector<uint32_t>& tables, const std::vector<Vector<Id>>& ids,
+             const std::vector<Rows>& rows) {
+            self.assign(tables, nullptr, ids, rows, Assignment::Others::kGo);
+          },
+          "tables"_a, "ids"_a.noconvert(), "rows"_a.noconvert())
       .def("set_frozen", [](SharedStore& self, size_t t, bool frozen) {
         self.writing([&](Store& s) {
           s.table(t).set_frozen(frozen);

@@ -56,8 +56,8 @@ struct Kernels {
   void (*update)(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients, float* table,
                  float* state);
 
-  /// The squared norm of the rows' summed gradients.
-  double (*squared_norm)(const RowRange& range);
+  /// The squared norm of the rows' summed gradients, times `scale`.
+  double (*squared_norm)(const RowRange& range, float scale);
 };
 
 /// The variant in use: the one that HASHBAG_SIMD names, or else the widest that this CPU runs.

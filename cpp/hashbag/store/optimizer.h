@@ -35,7 +35,7 @@ class Optimizer {
 
   const std::vector<uint32_t>& tables() const { return tables_; }
 
-  /// The state of the `i`th of its tables, for Table::read and Table::write. See rules::state_width.
+  /// The state of the `i`th of its tables, for Table::read and Assignment. See rules::state_width.
   Matrix& state(size_t i) { return *states_.at(i); }
 
  private:

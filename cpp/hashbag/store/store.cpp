@@ -42,21 +42,18 @@ void Store::scale_gradients(float scale) {
   }
 }
 
-std::vector<double> Store::squared_gradient_norms() {
+double Store::squared_gradient_norm(std::span<const float> scales) {
+  if (scales.size() != tables_.size())
+    reject("there are ", scales.size(), " scales for ", tables_.size(), " tables");
   std::vector<uint32_t> all(tables_.size());
   std::iota(all.begin(), all.end(), 0);
   const Plan& plan = plan_.emplace(take_plan(all));
-  const std::vector<Plan::Task>& tasks = plan.tasks();
-  std::vector<double> by_task(tasks.size());
-  parallel_for(tasks.size(), plan.work() / 4,
-               [&](size_t i, int) { by_task[i] = kernels().squared_norm(tasks[i].rows); });
-
-  std::vector<double> by_table(tables_.size());
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    const double scale = gradients_[tasks[i].table].scale;
-    by_table[tasks[i].table] += by_task[i] * scale * scale;
-  }
-  return by_table;
+  std::vector<double> by_task(plan.tasks().size());
+  parallel_for(by_task.size(), plan.work() / 4, [&](size_t i, int) {
+    const Plan::Task& task = plan.tasks()[i];
+    by_task[i] = kernels().squared_norm(task.rows, scales[task.table] * gradients_[task.table].scale);
+  });
+  return std::accumulate(by_task.begin(), by_task.end(), 0.0);
 }
 
 Plan Store::take_plan(std::span<const uint32_t> chosen) {

@@ -39,8 +39,8 @@ class Store {
   void drop_gradient(size_t t);
   void scale_gradients(float scale);
 
-  /// For each table, the squared norm of its rows' summed gradients.
-  std::vector<double> squared_gradient_norms();
+  /// The squared norm of all rows' summed gradients, each table's times its scale.
+  double squared_gradient_norm(std::span<const float> scales);
 
   /// The plan of the tables `chosen`, for their update.
   Plan take_plan(std::span<const uint32_t> chosen);

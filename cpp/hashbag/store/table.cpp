@@ -82,8 +82,8 @@ void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const 
   });
 }
 
-void Table::write(std::span<const Id> ids, Matrix& to, const float* values) {
-  Assignment(*this, ids, to, Assignment::Others::kStay).apply(values);
+void Table::write(std::span<const Id> ids, const float* rows) {
+  Assignment(*this, ids, weights_, Assignment::Others::kStay).apply(rows);
 }
 
 void Table::erase(std::span<const Id> ids) {

@@ -38,7 +38,7 @@ class Table {
   void read(std::span<const Id> ids, float* out) const { read(ids, weights_, out); }
 
   /// Sets rows, inserting ids as needed; of duplicates the last wins. Throws with nothing changed.
-  void write(std::span<const Id> ids, const float* rows) { write(ids, weights_, rows); }
+  void write(std::span<const Id> ids, const float* rows);
 
   /// Removes ids and their optimizer state. In a hash_size table it gives rows their initial values again.
   void erase(std::span<const Id> ids);
@@ -56,7 +56,6 @@ class Table {
   std::shared_ptr<Matrix> new_state(uint32_t width);
   bool has_optimizer() const;
   void read(std::span<const Id> ids, const Matrix& from, float* out) const;
-  void write(std::span<const Id> ids, Matrix& to, const float* values);
 
   Matrix& weights() { return weights_; }
   const Matrix& weights() const { return weights_; }

@@ -1,7 +1,7 @@
 """What makes the engine's fused update a `torch.optim.Optimizer`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -112,33 +112,28 @@ class TableOptimizer(torch.optim.Optimizer):
         # Without a scaler, an overflow spoils only its own rows.
         return self._signal[0] if math.isfinite(self._signal[0]) else 1.0
 
-    def _tables(
-        self, parts: list[_engine.Optimizer]
-    ) -> Iterator[tuple[TableGroup, int, _engine.Optimizer, int]]:
-        """For each parameter group: its table, and where `parts` keep that table's state."""
-        for (group, chosen), part in zip(self._selection, parts, strict=True):
-            for position, table in enumerate(chosen):
-                yield group, table, part, position
-
     def _export(self) -> list[dict[str, Any]]:
         entries = []
-        for group, table, part, position in self._tables(self._parts):
-            entry: dict[str, Any] = {"step": self._count}
-            if self._layout.names:
-                ids = entry["ids"] = group.ids(table)
-                matrix = from_dlpack(part.read_state(position, integers(ids, "ids")))
-                entry.update(self._layout.split(matrix, group.specs[table].dim))
-            entries.append(entry)
+        for (group, chosen), part in zip(self._selection, self._parts, strict=True):
+            for position, table in enumerate(chosen):
+                entry: dict[str, Any] = {"step": self._count}
+                if self._layout.names:
+                    ids = entry["ids"] = group.ids(table)
+                    matrix = from_dlpack(part.read_state(position, integers(ids, "ids")))
+                    entry.update(self._layout.split(matrix, group.specs[table].dim))
+                entries.append(entry)
         return entries
 
     def _import(self, entries: list[dict[str, Any]]) -> None:
+        rest = iter(entries)
+        by_group = [
+            [self._layout.checked(next(rest), g.specs[t]) for t in chosen] for g, chosen in self._selection
+        ]
         parts = self._new_parts()
-        tables = list(zip(self._tables(parts), entries, strict=True))
-        for (group, table, _, _), entry in tables:
-            self._layout.check(entry, group.specs[table])
-        for (_, _, part, position), entry in tables if self._layout.names else ():
+        for part, saved in zip(parts, by_group, strict=True) if self._layout.names else ():
             part.write_state(
-                position, integers(entry["ids"].cpu(), "ids"), floats(self._layout.join(entry), "state", 2)
+                [integers(entry["ids"].cpu(), "ids") for entry in saved],
+                [floats(self._layout.join(entry), "state", 2) for entry in saved],
             )
         self._parts = parts
         self._count = int(entries[0]["step"])

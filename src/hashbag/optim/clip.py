@@ -28,9 +28,7 @@ def clip_grad_norm_(
         factors: dict[int, float] = {}
         for optimizer in group.optimizers:
             factors.update(optimizer.unscale_factors(group))
-        squares += sum(
-            s * factors.get(t, 1.0) ** 2 for t, s in enumerate(group.store.squared_gradient_norms())
-        )
+        squares += group.store.squared_gradient_norm([factors.get(t, 1.0) for t in range(len(group.specs))])
 
     norm = torch.tensor(math.sqrt(squares), dtype=torch.float32)
     if error_if_nonfinite and not norm.isfinite():

@@ -22,15 +22,18 @@ inline bool pack(const float* from, size_t stride, uint32_t dim, size_t count, f
   });
 }
 
-/// Sums the terms of row `r`, always in the order of their occurrence.
+/// Sums the terms of row `r`, always in the order of their occurrence. Each is scaled first, since under
+/// loss scaling finite terms may have a sum that is not.
 template <typename S>
-HASHBAG_SHARED void sum_terms(S shape, const RowRange& range, uint32_t r, typename S::Values& sum) {
+HASHBAG_SHARED void sum_terms(S shape, const RowRange& range, uint32_t r, float scale,
+                              typename S::Values& sum) {
   const uint32_t last = range.starts[range.count] - 1;
   const auto add = [&](uint32_t k, bool first) HASHBAG_INLINE_LAMBDA {
     S::prefetch(range.terms[least(k + shape.lookahead() / 2, last)].gradient, shape.dim());
-    const Term term = range.terms[k];
+    const float* gradient = range.terms[k].gradient;
+    const float weight = range.terms[k].weight * scale;
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
-      const Vec values = part.load(term.gradient) * term.weight;
+      const Vec values = part.load(gradient) * weight;
       sum[part.index] = first ? values : sum[part.index] + values;
     });
   };
@@ -61,8 +64,7 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
   typename S::Values gradient;
   for (uint32_t r = 0; r < range.count; ++r) {
     prefetch(least(r + shape.lookahead(), range.count - 1));
-    sum_terms(shape, range, r, gradient);
-    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { gradient[part.index] *= c.gradient_scale; });
+    sum_terms(shape, range, r, c.gradient_scale, gradient);
 
     float* row = table + range.rows[r] * dim;
     float* state = states + range.rows[r] * width;
@@ -88,12 +90,12 @@ inline void update(const RowRange& range, Algorithm algorithm, const Coefficient
   });
 }
 
-inline double squared_norm(const RowRange& rows) {
-  return with_shape(rows.dim, [range = rows](auto shape) {
+inline double squared_norm(const RowRange& rows, float scale) {
+  return with_shape(rows.dim, [range = rows, scale](auto shape) {
     typename decltype(shape)::Values gradient;
     double total = 0;
     for (uint32_t r = 0; r < range.count; ++r) {
-      sum_terms(shape, range, r, gradient);
+      sum_terms(shape, range, r, scale, gradient);
       total += sum_squares(shape, gradient);
     }
     return total;
