@@ -60,10 +60,11 @@ class TableGroup:
 
     def assign(self, contents: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Replaces tables' ids and rows: all of these, or none."""
+        names = {table: f'table "{self.specs[table].name}"' for table in contents}
         self.store.assign(
             list(contents),
-            [integers(ids, "ids") for ids, _ in contents.values()],
-            [floats(rows, "rows", 2) for _, rows in contents.values()],
+            [integers(ids, f"{names[table]}: ids") for table, (ids, _) in contents.items()],
+            [floats(rows, f"{names[table]}: rows", 2) for table, (_, rows) in contents.items()],
         )
 
     def trains(self, table: int) -> bool:
