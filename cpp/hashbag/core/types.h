@@ -21,6 +21,13 @@ inline constexpr uint64_t kMaxRows = 0xFFFFFFFE;
 /// The most ids, and the most bags, in a batch; also the most ids that one table trains on in a step.
 inline constexpr uint64_t kMaxBatch = 0x7FFFFFFF;
 
+inline constexpr size_t kFloatsPerLine = 16;
+
+/// Rounds a count of floats up to whole cache lines.
+HASHBAG_SHARED size_t whole_lines(size_t floats) {
+  return (floats + kFloatsPerLine - 1) / kFloatsPerLine * kFloatsPerLine;
+}
+
 /// Where the bags of one feature begin among its ids.
 struct Bags {
   const uint32_t* offsets = nullptr;  ///< One more than there are bags; null if all have the same length.

@@ -36,32 +36,36 @@ uint32_t sift(const Id* ids, uint32_t count, Position position, uint64_t multipl
 
 uint32_t Sieve::run(const Id* ids, uint32_t count, uint32_t* starts) {
   const size_t room = size_t{count} + 1;
-  uint32_t* const groups = groups_ = memory_.fit(2 * room + (size_t{1} << slot_bits(count)));
-  uint32_t* const firsts = firsts_ = groups + room;
+  uint32_t* const leaders = leaders_ = memory_.fit(2 * room + (size_t{1} << slot_bits(count)));
+  uint32_t* const firsts = firsts_ = leaders + room;
   uint32_t* const slots = firsts + room;
 
   uint32_t* const losers = firsts;  // free until the rounds are over
   uint64_t multiplier = kGolden;
-  uint32_t lost = sift(ids, count, [](uint32_t k) { return k; }, multiplier, slots, groups, losers);
+  uint32_t lost = sift(ids, count, [](uint32_t k) { return k; }, multiplier, slots, leaders, losers);
   while (lost > 0) {
     multiplier = mix64(multiplier) | 1;
-    lost = sift(ids, lost, [=](uint32_t k) { return losers[k]; }, multiplier, slots, groups, losers);
+    lost = sift(ids, lost, [=](uint32_t k) { return losers[k]; }, multiplier, slots, leaders, losers);
   }
 
-  // A leader comes before its followers, so one pass turns leaders' positions into group numbers.
+  // Ranks are noted while counting. Advancing a cursor while placing would make each store's address wait
+  // for the store before, which is three times as slow.
+  uint32_t* const counts = begins_ = slots;  // there are over twice as many slots as ids
+  uint32_t* const ranks = ranks_ = slots + count;
+  std::fill_n(counts, count, 0);
   uint32_t distinct = 0;
   for (uint32_t i = 0; i < count; ++i) {
-    const uint32_t leader = groups[i];
-    groups[i] = distinct;
-    groups[i] = groups[leader];
+    const uint32_t leader = leaders[i];
+    ranks[i] = counts[leader]++;
     firsts[distinct] = i;
     distinct += leader == i ? 1 : 0;
   }
-
-  std::fill_n(starts, size_t{distinct} + 1, 0);
-  for (uint32_t i = 0; i < count; ++i) ++starts[groups[i] + 1];
   uint32_t before = 0;
-  for (uint32_t g = 1; g <= distinct; ++g) before += std::exchange(starts[g], before);
+  for (uint32_t g = 0; g < distinct; ++g) {
+    starts[g] = before;
+    before += std::exchange(counts[firsts[g]], before);
+  }
+  starts[distinct] = count;
   return distinct;
 }
 

@@ -17,6 +17,7 @@ struct Chunk {
   uint32_t first_bag;
   uint32_t end_bag;
   size_t first_cursor;  ///< It has one for each part: first a count, then where its occurrences go.
+  size_t ranks_at;      ///< Where its contribution's ranks begin.
 };
 
 /// Unrelated to the sieve's hashes, which must still tell apart the ids of one part.
@@ -38,15 +39,17 @@ Deal::Deal(std::span<const Request> requests) {
       const size_t pieces = std::min(bags, (contribution.output->id_count + kChunkIds - 1) / kChunkIds);
       for (size_t p = 0; p < pieces; ++p, cursor_count += request.parts) {
         chunks.push_back({&request, &contribution, static_cast<uint32_t>(bags * p / pieces),
-                          static_cast<uint32_t>(bags * (p + 1) / pieces), cursor_count});
+                          static_cast<uint32_t>(bags * (p + 1) / pieces), cursor_count, total});
       }
+      total += contribution.output->id_count;
     }
-    total += request.gradient->ids;
   }
   ids_ = Scratch<Id>(total);
   rows_ = Scratch<Row>(total);
   terms_ = Scratch<Term>(total);
   const Scratch<size_t> cursors(cursor_count);
+  // Each occurrence's rank within its chunk and part, noted while counting, as in the sieve.
+  const Scratch<uint32_t> all_ranks(total);
 
   parallel_for(chunks.size(), total / 4, [&](size_t c, int) {
     const Chunk& chunk = chunks[c];
@@ -54,8 +57,10 @@ Deal::Deal(std::span<const Request> requests) {
     const uint32_t parts = chunk.request->parts;
     const uint32_t end = output.bags.begin(chunk.end_bag);
     std::array<uint32_t, kMaxParts> counts{};
+    const Id* ids = output.ids;
+    uint32_t* ranks = &all_ranks[chunk.ranks_at];
     for (uint32_t i = output.bags.begin(chunk.first_bag); i < end; ++i)
-      ++counts[part_of(output.ids[i], parts)];
+      ranks[i] = counts[part_of(ids[i], parts)]++;
     std::copy_n(counts.begin(), parts, &cursors[chunk.first_cursor]);
   });
 
@@ -77,14 +82,13 @@ Deal::Deal(std::span<const Request> requests) {
     const Lookup::Output& output = *chunk.contribution->output;
     const uint32_t parts = chunk.request->parts;
     const Row valid = output.erasures == chunk.request->erasures ? ~Row{0} : kNoRow;
-    std::array<size_t, kMaxParts> at;
-    std::copy_n(&cursors[chunk.first_cursor], parts, at.begin());
     chunk.contribution->for_each_term(
         chunk.first_bag, chunk.end_bag,
-        [&at, parts, valid, from_ids = output.ids, from_rows = output.rows, ids = ids_.data(),
-         rows = rows_.data(), terms = terms_.data()](uint32_t i, Term term) {
+        [at = &cursors[chunk.first_cursor], ranks = &all_ranks[chunk.ranks_at], parts, valid,
+         from_ids = output.ids, from_rows = output.rows, ids = ids_.data(), rows = rows_.data(),
+         terms = terms_.data()](uint32_t i, Term term) {
           const Id id = from_ids[i];
-          const size_t to = at[part_of(id, parts)]++;
+          const size_t to = at[part_of(id, parts)] + ranks[i];
           ids[to] = id;
           rows[to] = from_rows[i] & valid;
           terms[to] = term;

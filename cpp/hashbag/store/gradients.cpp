@@ -1,6 +1,6 @@
 #include "hashbag/store/gradients.h"
 
-#include <algorithm>
+#include <atomic>
 
 #include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
@@ -42,12 +42,12 @@ void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const L
                     std::span<const Strided> gradients, std::span<TableGradient> kept) {
   lookup->check_gradients(gradients);
   const std::vector<Lookup::Output>& outputs = lookup->outputs();
-  const auto trains = [&](size_t o) {
-    return outputs[o].trains && !tables[outputs[o].table].frozen() &&
-           (gradients[o].data != nullptr || outputs[o].bag_count == 0);
-  };
+  std::vector<char> trains(outputs.size());
+  for (size_t o = 0; o < outputs.size(); ++o) {
+    trains[o] = static_cast<char>(outputs[o].trains && !tables[outputs[o].table].frozen() &&
+                                  (gradients[o].data != nullptr || outputs[o].bag_count == 0));
+  }
 
-  constexpr size_t kLine = 16;
   std::vector<size_t> starts(outputs.size());
   size_t floats = 0;
   size_t table_ids = 0;
@@ -55,35 +55,33 @@ void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const L
   for (size_t o = 0; o < outputs.size(); ++o) {
     const Lookup::Output& output = outputs[o];
     if (o > 0 && output.table != outputs[o - 1].table) table_ids = table_outputs = 0;
-    if (!trains(o)) continue;
+    if (!trains[o]) continue;
     table_ids += output.id_count;
     check_can_train(tables[output.table], kept[output.table].ids + table_ids);
     std::vector<Contribution>& contributions = kept[output.table].contributions;
     const size_t needed = contributions.size() + ++table_outputs;
     if (needed > contributions.capacity()) contributions.reserve(2 * needed);
     starts[o] = floats;
-    floats += (size_t{output.bag_count} * output.dim + kLine - 1) / kLine * kLine;
+    floats += whole_lines(size_t{output.bag_count} * output.dim);
   }
 
   const auto copy = std::make_shared<Copy>(Copy{lookup, Scratch<float>(floats)});
   const std::vector<Lookup::Tile>& tiles = lookup->tiles();
-  std::vector<char> overflowed(tiles.size());
   parallel_for(tiles.size(), floats / 32, [&](size_t t, int) {
-    const Lookup::Tile& tile = tiles[t];
-    if (!trains(tile.output)) return;
-    const uint32_t dim = outputs[tile.output].dim;
-    const Strided from = gradients[tile.output];
-    float* to = &copy->values[starts[tile.output] + size_t{tile.first_bag} * dim];
-    if (!kernels().pack(from.data + tile.first_bag * from.stride, from.stride, dim,
-                        tile.end_bag - tile.first_bag, to)) {
-      overflowed[t] = 1;
+    const auto [first_output, end_output, first_bag, end_bag] = tiles[t];
+    for (uint32_t o = first_output; o < end_output; ++o) {
+      if (!trains[o]) continue;
+      const uint32_t dim = outputs[o].dim;
+      const Strided from = gradients[o];
+      float* to = &copy->values[starts[o] + size_t{first_bag} * dim];
+      if (!kernels().pack(from.data + first_bag * from.stride, from.stride, dim, end_bag - first_bag, to)) {
+        std::atomic_ref(kept[outputs[o].table].overflowed).store(true, std::memory_order_relaxed);
+      }
     }
   });
 
-  for (size_t t = 0; t < tiles.size(); ++t)
-    kept[outputs[tiles[t].output].table].overflowed |= overflowed[t] != 0;
   for (size_t o = 0; o < outputs.size(); ++o) {
-    if (!trains(o)) continue;
+    if (!trains[o]) continue;
     TableGradient& gradient = kept[outputs[o].table];
     if (gradient.scale != 1.0F) {  // clipped before this backward pass: only what came before is scaled
       for (Contribution& earlier : gradient.contributions) earlier.scale *= gradient.scale;

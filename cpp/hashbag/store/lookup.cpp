@@ -41,8 +41,11 @@ Lookup::Lookup(std::span<const Table> tables, const Wiring& wiring, const Batch&
     : shape_(batch, wiring.keys), options_(options), batch_ids_(batch.ids.size()) {
   lay_out(tables, wiring, batch);
   cut_tiles();
-  parallel_for(tiles_.size(), work_,
-               [&](size_t t, int) { run(tables[outputs_[tiles_[t].output].table], batch, tiles_[t]); });
+  parallel_for(tiles_.size(), work_, [&](size_t t, int) {
+    const Tile& tile = tiles_[t];
+    for (uint32_t o = tile.first_output; o < tile.end_output; ++o)
+      run(tables[outputs_[o].table], batch, outputs_[o], tile);
+  });
 }
 
 void Lookup::lay_out(std::span<const Table> tables, const Wiring& wiring, const Batch& batch) {
@@ -56,7 +59,6 @@ void Lookup::lay_out(std::span<const Table> tables, const Wiring& wiring, const 
   if (options_.for_backward) ids_ = Scratch<Id>(ids);
   if (options_.for_backward && weighted) weights_ = Scratch<float>(ids);
 
-  constexpr size_t kLine = 16;
   size_t next_id = 0;
   size_t next_value = 0;
   outputs_.reserve(wiring.wires.size());
@@ -81,50 +83,53 @@ void Lookup::lay_out(std::span<const Table> tables, const Wiring& wiring, const 
         .weights = weights_.data() != nullptr ? &weights_[next_id] : nullptr,
     });
     next_id += key.ids;
-    next_value += options_.pooled ? table.dim() : (size_t{key.ids} * table.dim() + kLine - 1) / kLine * kLine;
+    next_value += options_.pooled ? table.dim() : whole_lines(size_t{key.ids} * table.dim());
     work_ += cost(outputs_.back());
   }
   values_ = Scratch<float>(options_.pooled ? samples() * width_ : next_value);
 }
 
 void Lookup::cut_tiles() {
-  const size_t target = std::clamp<size_t>(work_ / (8 * static_cast<size_t>(num_threads())), 512, 16384);
-  tiles_.reserve(outputs_.size() + work_ / target);
-  for (uint32_t o = 0; o < outputs_.size(); ++o) {
-    const size_t bags = outputs_[o].bag_count;
-    const size_t pieces = std::min(bags, (cost(outputs_[o]) + target - 1) / target);
+  const size_t target = std::clamp<size_t>(work_ / (4 * static_cast<size_t>(num_threads())), 512, 16384);
+  for (uint32_t first = 0, end = 0; first < outputs_.size(); first = end) {
+    size_t work = 0;
+    size_t width = 0;
+    do {
+      work += cost(outputs_[end]);
+      width += outputs_[end++].dim;
+    } while (options_.pooled && end < outputs_.size() && width < kFloatsPerLine);
+    const size_t bags = outputs_[first].bag_count;
+    const size_t pieces = std::min(bags, (work + target - 1) / target);
     for (size_t p = 0; p < pieces; ++p) {
-      tiles_.push_back(
-          {o, static_cast<uint32_t>(bags * p / pieces), static_cast<uint32_t>(bags * (p + 1) / pieces)});
+      tiles_.push_back({first, end, static_cast<uint32_t>(bags * p / pieces),
+                        static_cast<uint32_t>(bags * (p + 1) / pieces)});
     }
   }
 }
 
-void Lookup::run(const Table& table, const Batch& batch, Tile& tile) {
-  const Output& output = outputs_[tile.output];
+void Lookup::run(const Table& table, const Batch& batch, const Output& output, const Tile& tile) {
   const uint32_t begin = output.bags.begin(tile.first_bag);
-  const uint32_t end = output.bags.begin(tile.end_bag);
-  const Id* ids = batch.ids.data() + output.first_id;
-  const float* weights = options_.pooled && batch.weights ? batch.weights->data() + output.first_id : nullptr;
-
-  tile.has_absent = table.find({ids + begin, ids + end}, output.rows + begin);
+  const uint32_t count = output.bags.begin(tile.end_bag) - begin;
+  const std::span<const Id> ids = batch.ids.subspan(output.first_id + begin, count);
+  Row* rows = output.rows + begin;
+  const bool absent = table.find(ids, rows);
   if (output.ids != nullptr && table.config().hash_size) {
-    std::transform(output.rows + begin, output.rows + end, output.ids + begin,
-                   [](Row row) { return Id{row} - 1; });
+    std::transform(rows, rows + count, output.ids + begin, [](Row row) { return Id{row} - 1; });
   } else if (output.ids != nullptr) {
-    std::copy(ids + begin, ids + end, output.ids + begin);
+    std::ranges::copy(ids, output.ids + begin);
   }
-  if (weights != nullptr && output.weights != nullptr)
-    std::copy(weights + begin, weights + end, output.weights + begin);
 
-  BagRange bags = range(table, tile);
-  bags.ids = ids;
-  bags.weights = weights;
+  BagRange bags = range(table, output, tile);
+  bags.ids = batch.ids.data() + output.first_id;
+  if (!absent) bags.initial = nullptr;
+  if (options_.pooled && batch.weights) {
+    bags.weights = batch.weights->data() + output.first_id;
+    if (output.weights != nullptr) std::copy_n(bags.weights + begin, count, output.weights + begin);
+  }
   kernels().pool(bags, &values_[output.offset], output.stride);
 }
 
-BagRange Lookup::range(const Table& table, const Tile& tile) const {
-  const Output& output = outputs_[tile.output];
+BagRange Lookup::range(const Table& table, const Output& output, const Tile& tile) {
   return {.table = table.weights().data(),
           .dim = output.dim,
           .bags = output.bags,
@@ -134,7 +139,7 @@ BagRange Lookup::range(const Table& table, const Tile& tile) const {
           .ids = output.ids,
           .rows = output.rows,
           .weights = output.weights,
-          .initial = tile.has_absent && output.trains ? &table.initial() : nullptr};
+          .initial = output.trains ? &table.initial() : nullptr};
 }
 
 std::vector<Strided> Lookup::split(Strided pooled) const {
@@ -175,10 +180,12 @@ void Lookup::weight_gradients(std::span<const Table> tables, std::span<const Str
   std::fill_n(out, batch_ids_, 0.0F);
   for (uint32_t round = 0; round < rounds; ++round) {
     parallel_for(tiles_.size(), work_, [&](size_t t, int) {
-      const uint32_t o = tiles_[t].output;
-      if (round_of[o] != round || gradients[o].data == nullptr) return;
-      kernels().weight_gradients(range(tables[outputs_[o].table], tiles_[t]), gradients[o].data,
-                                 gradients[o].stride, out + outputs_[o].first_id);
+      const Tile& tile = tiles_[t];
+      for (uint32_t o = tile.first_output; o < tile.end_output; ++o) {
+        if (round_of[o] != round || gradients[o].data == nullptr) continue;
+        kernels().weight_gradients(range(tables[outputs_[o].table], outputs_[o], tile), gradients[o].data,
+                                   gradients[o].stride, out + outputs_[o].first_id);
+      }
     });
   }
 }

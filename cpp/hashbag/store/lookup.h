@@ -61,12 +61,13 @@ class Lookup {
     float* weights = nullptr;
   };
 
-  /// Some bags of one output: the unit of parallel work.
+  /// Some bags of one output: the unit of parallel work. Narrow outputs go together, so that threads do not
+  /// write to the same cache lines.
   struct Tile {
-    uint32_t output;
+    uint32_t first_output;
+    uint32_t end_output;
     uint32_t first_bag;
     uint32_t end_bag;
-    bool has_absent = false;
   };
 
   Lookup(std::span<const Table> tables, const Wiring& wiring, const Batch& batch, LookupOptions options);
@@ -95,8 +96,8 @@ class Lookup {
  private:
   void lay_out(std::span<const Table> tables, const Wiring& wiring, const Batch& batch);
   void cut_tiles();
-  void run(const Table& table, const Batch& batch, Tile& tile);
-  BagRange range(const Table& table, const Tile& tile) const;
+  void run(const Table& table, const Batch& batch, const Output& output, const Tile& tile);
+  static BagRange range(const Table& table, const Output& output, const Tile& tile);
 
   BatchShape shape_;
   LookupOptions options_;

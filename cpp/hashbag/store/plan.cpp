@@ -29,8 +29,9 @@ void group(const Source& source, Sieve& sieve, Plan::Part& part) {
   part.distinct = distinct;
   part.unplaced = unplaced;
 
-  const auto place = [groups = sieve.groups(), cursors = part.starts + 1, terms = part.terms](
-                         uint32_t i, Term term) { terms[cursors[groups[i]]++] = term; };
+  const auto place = [to = sieve.placer(), terms = part.terms](uint32_t i, Term term) {
+    terms[to(i)] = term;
+  };
   if (source.contribution != nullptr) {
     source.contribution->for_each_term(0, source.contribution->output->bag_count, place);
   } else {
@@ -50,7 +51,7 @@ Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradien
     erasures_.push_back(tables[t].erasures());
   }
 
-  const size_t part_ids = std::clamp<size_t>(total / 8, 4096, 49152);
+  const size_t part_ids = std::clamp<size_t>(total / 8, 4096, 65536);
   std::vector<Source> sources;
   std::vector<Deal::Request> requests;
   sources.reserve(chosen.size());

@@ -26,10 +26,10 @@ HASHBAG_SHARED Row match(const Bucket& bucket, Id id) {
 }
 
 /// Looks in the home buckets first, behind a rolling prefetch and without a branch on the outcome. The few
-/// ids that may lie further on are searched for in a second pass.
+/// ids that may lie further on go round again with their next bucket.
 inline bool find(const IndexView& view, const Id* ids, size_t count, Row* rows) {
   constexpr uint32_t kBlock = 1024;
-  constexpr uint32_t kAhead = 32;
+  constexpr uint32_t kAhead = 96;
   const IndexView index = view;
   uint32_t homes[kBlock];
   uint32_t retries[kBlock];
@@ -56,21 +56,24 @@ inline bool find(const IndexView& view, const Id* ids, size_t count, Row* rows) 
     }
     for (uint32_t i = block - ahead; i < block; ++i) probe(i);
 
-    uint32_t further = 0;
-    for (uint32_t k = 0; k < misses; ++k) {
-      const uint32_t i = retries[k];
-      const bool passed = index.buckets[homes[i]].passed != 0;
-      homes[i] = passed ? index.next(homes[i]) : homes[i];
-      __builtin_prefetch(index.buckets + homes[i]);
-      retries[further] = i;
-      further += passed ? 1 : 0;
+    // Bounded, like IndexView::search.
+    for (uint32_t round = 0; misses > 0 && round <= index.mask; ++round) {
+      uint32_t further = 0;
+      for (uint32_t k = 0; k < misses; ++k) {
+        const uint32_t i = retries[k];
+        retries[further] = i;
+        further += index.buckets[homes[i]].passed != 0 ? 1 : 0;
+      }
+      absent |= further < misses;
+      for (uint32_t k = 0; k < further; ++k) {
+        uint32_t& bucket = homes[retries[k]];
+        bucket = index.next(bucket);
+        __builtin_prefetch(index.buckets + bucket);
+      }
+      misses = 0;
+      for (uint32_t k = 0; k < further; ++k) probe(retries[k]);
     }
-    absent |= further < misses;
-    for (uint32_t k = 0; k < further; ++k) {
-      const uint32_t i = retries[k];
-      rows[i] = index.search(ids[i], homes[i]);
-      absent |= rows[i] == kNoRow;
-    }
+    absent |= misses > 0;
     if (block < kBlock) break;
   }
   return absent;

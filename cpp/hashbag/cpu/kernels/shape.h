@@ -58,16 +58,15 @@ struct Shape {
 
   /// Starts loading a row of `floats` values. Past the first lines of a long row the hardware follows.
   static HASHBAG_SHARED void prefetch(const float* row, size_t floats) {
-    constexpr size_t kLine = 16;
-    const size_t wanted = least(floats, 16 * kLine);
+    const size_t wanted = least(floats, 16 * kFloatsPerLine);
 #pragma GCC unroll 16
-    for (size_t at = 0; at < wanted; at += kLine) __builtin_prefetch(row + at);
+    for (size_t at = 0; at < wanted; at += kFloatsPerLine) __builtin_prefetch(row + at);
     // Such rows do not start at a line's start, so they may reach into one more.
-    if (floats % kLine != 0 && kLine % floats != 0) __builtin_prefetch(row + wanted - 1);
+    if (floats % kFloatsPerLine != 0 && kFloatsPerLine % floats != 0) __builtin_prefetch(row + wanted - 1);
   }
 
-  /// How many rows to prefetch ahead.
-  HASHBAG_SHARED uint32_t lookahead() const { return dim() <= 16 ? 32 : dim() <= 64 ? 16 : 8; }
+  /// How many rows to prefetch ahead. Prefetches go one row at a time: a CPU drops most of a burst.
+  HASHBAG_SHARED uint32_t lookahead() const { return dim() <= 16 ? 32 : dim() <= 128 ? 16 : 4; }
 };
 
 /// Calls `body` with the shape of rows of `dim` values.

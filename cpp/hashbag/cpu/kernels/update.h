@@ -29,7 +29,7 @@ HASHBAG_SHARED void sum_terms(S shape, const RowRange& range, uint32_t r, float 
                               typename S::Values& sum) {
   const uint32_t last = range.starts[range.count] - 1;
   const auto add = [&](uint32_t k, bool first) HASHBAG_INLINE_LAMBDA {
-    S::prefetch(range.terms[least(k + shape.lookahead() / 2, last)].gradient, shape.dim());
+    S::prefetch(range.terms[least(k + shape.lookahead(), last)].gradient, shape.dim());
     const float* gradient = range.terms[k].gradient;
     const float weight = range.terms[k].weight * scale;
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
