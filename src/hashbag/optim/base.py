@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hashbag import _engine
 from hashbag.optim.state import StateLayout
@@ -73,6 +74,20 @@ class TableOptimizer(torch.optim.Optimizer):
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Sums each touched row's gradient since the last step, and uses it up in one update."""
+        # torch's wrapper runs hooks and names the step for the profiler. It takes a tenth of a small batch's
+        # time, so it is used only when one of them is there.
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return _wrapped_step(self, closure) if watched else self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -167,6 +182,9 @@ class TableOptimizer(torch.optim.Optimizer):
             selection, model_groups, entries = tables
             self._attach(selection, model_groups)
             self._import(entries)
+
+
+_wrapped_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
 
 
 def _select(groups: list[TableGroup], tables: Iterable[str] | None) -> Selection:
