@@ -12,6 +12,8 @@ namespace hashbag {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+constexpr size_t kMaxBytes = PTRDIFF_MAX / 2;
+constexpr size_t kLargestSmallPage = 65536;  // as on some Arm systems
 constexpr size_t kHugePage = size_t{2} << 20;
 /// Smaller blocks come from the heap: a huge page each would make a thousand tiny tables take gigabytes.
 constexpr size_t kLeastMapped = kHugePage / 2;
@@ -53,7 +55,9 @@ void Pages::reserve(size_t bytes) {
   if (bytes <= bytes_) return;
   // Spare mapped pages cost nothing until they are touched.
   const size_t spare = bytes_ < kLeastMapped ? bytes_ : bytes_ / 4;
-  resize(std::max(bytes, bytes_ + spare));
+  bytes = std::max(bytes, bytes_ + spare);
+  // Whole huge pages only: an end that began as small pages would stay so once the block had grown past it.
+  resize(bytes < kLeastMapped || bytes > kMaxBytes ? bytes : round_up(bytes, kHugePage));
 }
 
 Pages Pages::copy(size_t bytes) const {
@@ -63,13 +67,13 @@ Pages Pages::copy(size_t bytes) const {
 }
 
 void Pages::resize(size_t bytes) {
-  if (bytes > PTRDIFF_MAX / 2) throw std::bad_alloc();
+  if (bytes > kMaxBytes) throw std::bad_alloc();
   bytes = round_up(std::max(bytes, kCacheLine), kCacheLine);
   Pages larger;
   if (bytes < kLeastMapped) {
     larger.data_ = allocate_small(bytes);
   } else {
-    bytes = round_up(bytes, kHugePage);
+    bytes = round_up(bytes, kLargestSmallPage);
     larger.data_ = map_aligned(bytes);
   }
 #ifdef __linux__
