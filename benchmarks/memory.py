@@ -21,6 +21,11 @@ def _status(field: str) -> int:
     return 1024 * int(found[1])
 
 
+def _stolen() -> int:
+    """Clock ticks in which a hypervisor has kept this machine from running."""
+    return int(Path("/proc/stat").read_text().split()[8])
+
+
 def _baseline() -> int:
     """Resident bytes once torch has loaded all that a step needs. Also resets the peak."""
     warm = Hashbag(Workload("warm-up", (1,), DIM, (1,), BATCH), "RowwiseAdagrad")
@@ -41,21 +46,26 @@ def growth() -> Iterator[Result]:
     rows = 0
     stages = []
     for millions in STAGES:
-        times, overheads = [], []
+        times, undisturbed, overheads = [], [], []
         while rows < millions * 10**6:
-            times += one_pass(ours.step, [ours.prepare([torch.arange(rows, rows + BATCH)])])
+            batch = ours.prepare([torch.arange(rows, rows + BATCH)])
+            stolen = _stolen()
+            times += one_pass(ours.step, [batch])
+            if _stolen() - stolen <= 1:  # one tick may be a mere rounding
+                undisturbed.append(times[-1])
             rows += BATCH
             if rows >= STAGES[0] * 10**6:
                 overheads.append((_status("VmHWM") - baseline) / rows - 4 * (DIM + 1))
-        stages.append((millions, times, max(overheads)))
-    overall = statistics.median(ms for _, times, _ in stages for ms in times)
-    for millions, times, overhead in stages:
+        stages.append((millions, times, undisturbed, max(overheads)))
+    overall = statistics.median(ms for _, times, _, _ in stages for ms in times)
+    for millions, times, undisturbed, overhead in stages:
         yield {
             "up to rows": f"{millions} M",
             "overhead, bytes a row": overhead,
             "median step": statistics.median(times),
-            "slowest step": max(times),
-            "slowest over the run's median": max(times) / overall,
+            "slowest / run's median": max(times) / overall,
+            "steps with steal time": len(times) - len(undisturbed),
+            "slowest without": max(undisturbed) / overall,
         }
 
 

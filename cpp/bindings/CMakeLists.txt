@@ -4,8 +4,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_engine NOSTRIP NB_SUPPRESS_WARNINGS engine.cpp lookups.cpp optimizers.cpp tables.cpp)
-nanobind_add_module(_features NOSTRIP NB_SUPPRESS_WARNINGS features.cpp)
+nanobind_add_module(_engine NB_SUPPRESS_WARNINGS engine.cpp lookups.cpp optimizers.cpp tables.cpp)
+nanobind_add_module(_features NB_SUPPRESS_WARNINGS features.cpp)
 foreach(module _engine _features)
   target_link_libraries(${module} PRIVATE hashbag)
   install(TARGETS ${module} LIBRARY DESTINATION hashbag COMPONENT python)

@@ -2,7 +2,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 # Without contraction, initial values and sums have the same bits in every variant.
-add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=off)
+set(HASHBAG_FLAGS -Wall -Wextra -fno-math-errno -ffp-contract=off CACHE INTERNAL "")
 
 add_library(hashbag STATIC
   cpu/index.cpp cpu/pages.cpp cpu/parallel.cpp cpu/scratch.cpp cpu/sieve.cpp cpu/simd.cpp cpu/sort.cpp
@@ -10,6 +10,7 @@ add_library(hashbag STATIC
   store/insertion.cpp store/lookup.cpp store/optimizer.cpp store/plan.cpp store/store.cpp store/table.cpp)
 add_library(hashbag::hashbag ALIAS hashbag)
 target_compile_features(hashbag PUBLIC cxx_std_20)
+target_compile_options(hashbag PRIVATE ${HASHBAG_FLAGS})
 target_include_directories(hashbag PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 add_subdirectory(features)
@@ -27,7 +28,7 @@ function(hashbag_add_variant target name lanes)
   target_include_directories(hashbag_${name} PRIVATE ${PROJECT_SOURCE_DIR}/cpp)
   target_compile_definitions(hashbag_${name} PRIVATE
     HASHBAG_VARIANT=${name} HASHBAG_VARIANT_NAME="${name}" HASHBAG_LANES=${lanes})
-  target_compile_options(hashbag_${name} PRIVATE ${ARGN})
+  target_compile_options(hashbag_${name} PRIVATE ${HASHBAG_FLAGS} ${ARGN})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:hashbag_${name}>)
 endfunction()
 

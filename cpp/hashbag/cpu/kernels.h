@@ -63,4 +63,7 @@ struct Kernels {
 /// The variant in use: the one that HASHBAG_SIMD names, or else the widest that this CPU runs.
 const Kernels& kernels();
 
+/// Switches variant for the whole process.
+void use_kernels(const Kernels& variant);
+
 }  // namespace hashbag

@@ -65,6 +65,8 @@ std::vector<std::string> simd_variants() {
 
 std::string simd() { return kernels().name; }
 
-void use_simd(std::string_view name) { chosen() = named(name); }
+void use_kernels(const Kernels& variant) { chosen() = &variant; }
+
+void use_simd(std::string_view name) { use_kernels(*named(name)); }
 
 }  // namespace hashbag

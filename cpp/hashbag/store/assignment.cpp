@@ -14,17 +14,15 @@ constexpr size_t kGrain = 2048;
 }  // namespace
 
 Assignment::Assignment(Table& table, std::span<const Id> ids, Matrix& to, Others others)
-    : table_(table), to_(to), count_(ids.size()), rows_(count_), insertion_(table, count_) {
-  if (others == Others::kGo) {
-    check_replacement(ids);
-    insertion_.lift_limit();
-  }
+    : table_(table), to_(to), count_(ids.size()), rows_(count_), insertion_(table, ids, rows_.data()) {
+  if (others == Others::kGo) check_replacement(ids);
   parallel_ranges(count_, kGrain, [&](size_t begin, size_t end) {
     table.find(ids.subspan(begin, end - begin), &rows_[begin]);
   });
-  insertion_.complete(ids, rows_.data());
+  // A replacement may pass max_rows until the others have gone.
+  insertion_.run(others == Others::kGo ? kMaxRows : table.max_rows());
   to.grow(table.weights().rows());
-  if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.size()) list_others();
+  if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.added()) list_others();
 }
 
 void Assignment::check_replacement(std::span<const Id> ids) const {
@@ -51,7 +49,7 @@ void Assignment::list_others() {
 }
 
 void Assignment::apply(const float* values) noexcept {
-  if (&to_ != &table_.weights()) insertion_.initialize(0, insertion_.size());
+  if (&to_ != &table_.weights()) insertion_.initialize();
   insertion_.commit();
   table_.touch();
 

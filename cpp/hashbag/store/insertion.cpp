@@ -6,55 +6,68 @@
 #include "hashbag/cpu/kernels.h"
 
 namespace hashbag {
+namespace {
 
-Insertion::Insertion(Table& table, size_t most)
-    : table_(table), limit_(table.max_rows()), ids_(most), rows_(most) {}
+constexpr size_t kBlock = 512;
+
+}  // namespace
+
+Insertion::Insertion(Table& table, std::span<const Id> ids, Row* rows)
+    : table_(table), ids_(ids), rows_(rows), is_new_(ids.size()) {}
 
 Insertion::Insertion(Insertion&& other) noexcept
     : table_(other.table_),
-      limit_(other.limit_),
-      ids_(std::move(other.ids_)),
-      rows_(std::move(other.rows_)),
-      size_(std::exchange(other.size_, 0)) {}
+      ids_(other.ids_),
+      rows_(other.rows_),
+      is_new_(std::move(other.is_new_)),
+      added_(std::exchange(other.added_, 0)) {}
 
 Insertion::~Insertion() {
-  while (size_ > 0) table_.remove(ids_[--size_]);
+  for (size_t i = 0; added_ > 0; ++i) {
+    if (!is_new_[i]) continue;
+    table_.remove(ids_[i]);
+    --added_;
+  }
 }
 
-void Insertion::complete(std::span<const Id> ids, Row* rows) {
-  if (table_.config().hash_size) {
-    table_.find(ids, rows);
-    return;
-  }
-  constexpr size_t kBlock = 512;
+void Insertion::run(uint64_t limit) {
   constexpr size_t kAhead = 16;
   const IndexView& index = table_.index_.view();
-  std::array<size_t, kBlock> open{};
-  for (size_t begin = 0; begin < ids.size(); begin += kBlock) {
+  std::fill_n(is_new_.data(), ids_.size(), false);
+  std::array<size_t, kBlock> open;
+  for (size_t begin = 0; begin < ids_.size(); begin += kBlock) {
     size_t count = 0;
-    for (size_t i = begin; i < std::min(begin + kBlock, ids.size()); ++i) {
+    for (size_t i = begin; i < std::min(begin + kBlock, ids_.size()); ++i) {
       open[count] = i;
-      count += rows[i] == kNoRow ? 1 : 0;
+      count += rows_[i] == kNoRow ? 1 : 0;
     }
     for (size_t k = 0; k < count + kAhead; ++k) {
-      if (k < count) __builtin_prefetch(index.buckets + index.home(ids[open[k]]));
+      if (k < count) __builtin_prefetch(index.buckets + index.home(ids_[open[k]]));
       if (k < kAhead) continue;
-      const Id id = ids[open[k - kAhead]];
-      uint32_t bucket = index.home(id);
-      Row row = index.search(id, bucket);
-      if (row == kNoRow) {
-        row = table_.add(id, limit_);
-        ids_[size_] = id;
-        rows_[size_++] = row;
-      }
-      rows[open[k - kAhead]] = row;
+      const size_t i = open[k - kAhead];
+      uint32_t bucket = index.home(ids_[i]);
+      rows_[i] = index.search(ids_[i], bucket);
+      if (rows_[i] != kNoRow) continue;
+      rows_[i] = table_.add(ids_[i], limit);
+      is_new_[i] = true;
+      ++added_;
     }
   }
 }
 
-void Insertion::initialize(size_t begin, size_t end) const noexcept {
-  kernels().initialize(table_.initial(), &ids_[begin], &rows_[begin], end - begin, table_.weights().data(),
-                       table_.dim());
+void Insertion::initialize() const noexcept {
+  std::array<Id, kBlock> ids;
+  std::array<Row, kBlock> rows;
+  for (size_t begin = 0; added_ > 0 && begin < ids_.size(); begin += kBlock) {
+    size_t count = 0;
+    for (size_t i = begin; i < std::min(begin + kBlock, ids_.size()); ++i) {
+      ids[count] = ids_[i];
+      rows[count] = rows_[i];
+      count += is_new_[i] ? 1 : 0;
+    }
+    kernels().initialize(table_.initial(), ids.data(), rows.data(), count, table_.weights().data(),
+                         table_.dim());
+  }
 }
 
 }  // namespace hashbag

@@ -11,31 +11,30 @@ namespace hashbag {
 
 class Insertion {
  public:
-  /// Has room for `most` new ids.
-  Insertion(Table& table, size_t most);
+  /// `ids` and `rows`, which has one entry for each, must outlive this.
+  Insertion(Table& table, std::span<const Id> ids, Row* rows);
   Insertion(Insertion&& other) noexcept;
   ~Insertion();
 
-  /// Lets the table pass its `max_rows`, for a caller who is about to erase the excess.
-  void lift_limit() { limit_ = kMaxRows; }
+  /// Fills in each row that is kNoRow, inserting the id if it is absent; new rows hold no value yet. Throws
+  /// TableFullError rather than take the table past `limit` rows.
+  void run(uint64_t limit);
 
-  /// Fills in each of `rows` that is kNoRow, inserting the id if it is absent. New rows hold no value yet.
-  void complete(std::span<const Id> ids, Row* rows);
-
+  Table& table() const { return table_; }
   /// How many ids were new.
-  size_t size() const { return size_; }
+  size_t added() const { return added_; }
 
-  /// Gives the new rows from `begin` to `end` their initial values. Threads may do different ranges at once.
-  void initialize(size_t begin, size_t end) const noexcept;
+  /// Gives the new rows their initial values.
+  void initialize() const noexcept;
 
-  void commit() noexcept { size_ = 0; }
+  void commit() noexcept { added_ = 0; }
 
  private:
   Table& table_;
-  uint64_t limit_;
-  Scratch<Id> ids_;
-  Scratch<Row> rows_;
-  size_t size_ = 0;
+  std::span<const Id> ids_;
+  Row* rows_;
+  Scratch<bool> is_new_;
+  size_t added_ = 0;
 };
 
 }  // namespace hashbag

@@ -77,43 +77,23 @@ Step::Step(Optimizer& optimizer, std::span<const Hyperparameters> settings)
 }
 
 void Step::insert_new_ids() {
-  Store& store = optimizer_.store_;
-  std::vector<std::span<const Plan::Part>> by_table;
-  size_t unplaced = 0;
-  for (std::span<const Plan::Part> rest = plan_.parts(); !rest.empty();) {
-    const uint32_t table = rest.front().table;
-    size_t parts = 0;
-    size_t most = 0;
-    for (; parts < rest.size() && rest[parts].table == table; ++parts) most += rest[parts].unplaced;
-    if (most > 0) {
-      by_table.push_back(rest.first(parts));
-      insertions_.emplace_back(store.table(table), most);
-    }
-    unplaced += most;
-    rest = rest.subspan(parts);
+  std::vector<size_t> firsts;  // of each table's insertions, which one thread runs
+  for (const Plan::Part& part : plan_.parts()) {
+    if (part.unplaced == 0) continue;
+    Table& table = optimizer_.store_.table(part.table);
+    if (insertions_.empty() || &insertions_.back().table() != &table) firsts.push_back(insertions_.size());
+    insertions_.emplace_back(table, std::span(part.ids, part.distinct), part.rows);
+    unplaced_ += part.unplaced;
   }
-  parallel_for(by_table.size(), unplaced * 2, [&](size_t i, int) {
-    for (const Plan::Part& part : by_table[i]) {
-      if (part.unplaced > 0) insertions_[i].complete({part.ids, part.distinct}, part.rows);
-    }
+  firsts.push_back(insertions_.size());
+  parallel_for(firsts.size() - 1, 2 * unplaced_, [&](size_t t, int) {
+    for (size_t i = firsts[t]; i < firsts[t + 1]; ++i) insertions_[i].run(insertions_[i].table().max_rows());
   });
-
-  for (size_t i = 0; i < insertions_.size(); ++i) {
-    const size_t row_cost = vector_cost(store.table(by_table[i].front().table).dim());
-    const size_t grain = 32768 / row_cost;  // about a huge page, which one thread should fault in
-    const size_t count = insertions_[i].size();
-    for (size_t begin = 0; begin < count; begin += grain) {
-      new_rows_.push_back({&insertions_[i], begin, std::min(begin + grain, count)});
-    }
-    new_work_ += count * row_cost;
-  }
 }
 
 void Step::apply() noexcept {
   Store& store = optimizer_.store_;
-  parallel_for(new_rows_.size(), new_work_, [&](size_t i, int) {
-    new_rows_[i].insertion->initialize(new_rows_[i].begin, new_rows_[i].end);
-  });
+  parallel_for(insertions_.size(), unplaced_, [&](size_t i, int) { insertions_[i].initialize(); });
   for (Insertion& insertion : insertions_) insertion.commit();
 
   parallel_for(plan_.tasks().size(), plan_.work(), [&](size_t i, int) {

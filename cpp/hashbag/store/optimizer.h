@@ -59,11 +59,6 @@ class Step {
     Coefficients coefficients{};
     Matrix* state = nullptr;
   };
-  struct NewRows {
-    const Insertion* insertion;
-    size_t begin;
-    size_t end;
-  };
 
   void insert_new_ids();
 
@@ -71,8 +66,7 @@ class Step {
   Plan plan_;
   std::vector<Target> targets_;  ///< By table of the store.
   std::vector<Insertion> insertions_;
-  std::vector<NewRows> new_rows_;
-  size_t new_work_ = 0;
+  size_t unplaced_ = 0;
 };
 
 }  // namespace hashbag

@@ -29,6 +29,7 @@ class Table {
   const TableConfig& config() const { return config_; }
   uint32_t dim() const { return weights_.width(); }
   size_t size() const { return size_; }
+  uint64_t max_rows() const { return config_.max_rows ? static_cast<uint64_t>(*config_.max_rows) : kMaxRows; }
   TableStats stats() const;
 
   /// Writes the `size()` ids in rising order.
@@ -78,7 +79,6 @@ class Table {
     States(States&&) noexcept = default;
   };
 
-  uint64_t max_rows() const { return config_.max_rows ? static_cast<uint64_t>(*config_.max_rows) : kMaxRows; }
   Row add(Id id, uint64_t limit);
   void remove(Id id) noexcept;
   void clear_state(Row row) noexcept;
