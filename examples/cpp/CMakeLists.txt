@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.21)
+project(hashbag_example LANGUAGES CXX)
+
+find_package(hashbag REQUIRED)
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE hashbag::hashbag)
