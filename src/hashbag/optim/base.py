@@ -81,7 +81,7 @@ class TableOptimizer(torch.optim.Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         )
         return _wrapped_step(self, closure) if watched else self._step(closure)
 
