@@ -26,9 +26,11 @@ template <typename Error = std::invalid_argument, typename... Parts>
 inline std::string quote_all(std::span<const std::string> names) {
   constexpr size_t kMostShown = 8;
   std::string text;
-  for (size_t i = 0; i < names.size() && i < kMostShown; ++i)
-    text += (i > 0 ? ", \"" : "\"") + names[i] + '"';
-  if (names.size() > kMostShown) text += " and " + std::to_string(names.size() - kMostShown) + " more";
+  for (size_t i = 0; i < names.size() && i < kMostShown; ++i) {
+    text.append(i > 0 ? ", \"" : "\"").append(names[i]).append("\"");
+  }
+  if (names.size() > kMostShown)
+    text.append(" and ").append(std::to_string(names.size() - kMostShown)).append(" more");
   return names.empty() ? "none" : text;
 }
 

@@ -113,9 +113,10 @@ void BatchShape::measure(size_t ids, std::span<const std::string> names, const L
     sum += totals[k].sum;
   }
   if (sum != ids) {
+    const bool run_out = sum > ids && names.size() > 1;
     reject(names.size() == 1 ? "feature " : "features ", quote_all(names), ": lengths add up to ", sum,
-           ", but there are ", ids, " ids",
-           sum > ids && names.size() > 1 ? ", which run out in \"" + names[last_begun] + '"' : "");
+           ", but there are ", ids, " ids", run_out ? ", which run out in " : "",
+           run_out ? quote_all(names.subspan(last_begun, 1)) : "");
   }
 }
 

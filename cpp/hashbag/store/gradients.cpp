@@ -1,7 +1,5 @@
 #include "hashbag/store/gradients.h"
 
-#include <atomic>
-
 #include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
 
@@ -75,7 +73,7 @@ void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const L
       const Strided from = gradients[o];
       float* to = &copy->values[starts[o] + size_t{first_bag} * dim];
       if (!kernels().pack(from.data + first_bag * from.stride, from.stride, dim, end_bag - first_bag, to)) {
-        std::atomic_ref(kept[outputs[o].table].overflowed).store(true, std::memory_order_relaxed);
+        __atomic_store_n(&kept[outputs[o].table].overflowed, true, __ATOMIC_RELAXED);
       }
     }
   });
