@@ -120,6 +120,7 @@ def test_a_bad_row_is_reported_with_its_true_line(tmp_path, bad_row, message, en
         ([ROWS[0][:2], *ROWS], "line 1: expected 40 cells, but found 2"),
         ([with_cell(ROWS[0], 0, "yes"), *ROWS], "line 1: the label"),
         ([ROWS[0], with_cell(ROWS[1], 20, '"a'), with_cell(ROWS[2], 20, 'b"'), *ROWS], "line 2: C7.*quote"),
+        ([["Id", *HEADER], ['"1', *ROWS[0]], ['2"', *ROWS[1]]], "line 2: an unused cell.*quote"),
     ],
 )
 def test_an_unusable_file_is_refused_with_the_cause(tmp_path, rows, message):

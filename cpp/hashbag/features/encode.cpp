@@ -64,11 +64,16 @@ std::optional<BadCell> encode_rows(const TextBatch& batch, const ColumnRoles& ro
     });
   }
   for (size_t f = 0; f < roles.sparse.size(); ++f) {
-    const bool suspect = has_line_break(batch.columns[roles.sparse[f]].text(rows.front(), rows.back() + 1));
     for_cells(roles.sparse[f], Fault::kLineBreak, [&](std::string_view cell, size_t sample) {
       out.ids[sample * roles.sparse.size() + f] = token_id(cell);
-      return !(suspect && has_line_break(cell));
+      return true;
     });
+  }
+  // Columns without a role too: rows could vanish into any of them.
+  for (size_t column = 0; column < batch.columns.size(); ++column) {
+    if (!has_line_break(batch.columns[column].text(rows.front(), rows.back() + 1))) continue;
+    for_cells(column, Fault::kLineBreak,
+              [](std::string_view cell, size_t /*sample*/) { return !has_line_break(cell); });
   }
   return bad;
 }

@@ -72,8 +72,10 @@ def _columns_by_position(head: Head, width: int) -> list[int]:
         advice = "the label seems to be missing, and training and evaluation need it"
     elif len(columns) > _COLUMNS:
         advice = "to have the others ignored, add a header that names label, I1 to I13 and C1 to C26"
-    else:
+    elif len(columns) == 1:
         advice = "they must be separated by tabs, commas, semicolons or bars"
+    else:
+        advice = "files of other layouts cannot be read"
     raise DataError(
         f"{head.path}, line {head.first_line}: found {width} column{'s' * (width != 1)}, but Criteo data has "
         f"{_COLUMNS} (a label, 13 integers and 26 tokens); {advice}"

@@ -52,7 +52,9 @@ def read_head(path: Path) -> Head:
     with open_bytes(path) as (_, content):
         text = io.TextIOWrapper(content, encoding="utf-8-sig", errors="replace").read(_HEAD_CHARACTERS)
     if "\0" in text:
-        raise DataError(f"{path}: not UTF-8 text; save it as UTF-8, plain or as {', '.join(_CODECS)}")
+        raise DataError(
+            f"{path}: not UTF-8 text; save it as UTF-8 CSV or TSV, plain or as {', '.join(_CODECS)}"
+        )
     lines = text.split("\n")
     if len(text) == _HEAD_CHARACTERS and len(lines) > 1:
         lines.pop()  # It was cut short.

@@ -127,8 +127,9 @@ def _encode(batch: pa.RecordBatch, layout: Layout, schema: Schema, line: int) ->
     )
     if bad := encoded.bad_cell:
         cell = batch.column(bad.column)[bad.row].as_py().decode(errors="replace")
-        columns = [layout.label, *layout.dense, *layout.sparse]
-        name = ("the label", *schema.dense, *schema.sparse)[columns.index(bad.column)]
+        columns = (layout.label, *layout.dense, *layout.sparse)
+        names = dict(zip(columns, ("the label", *schema.dense, *schema.sparse), strict=True))
+        name = names.get(bad.column, "an unused cell")
         raise DataError(
             f"{layout.path}, line {line + bad.row}: {name} (column {bad.column + 1}) is {_shown(cell)}, "
             f"{_COMPLAINTS[bad.fault]}"
