@@ -148,10 +148,8 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
            })
       .def("drop_gradients",
            [](SharedStore& self) {
-             return self.writing([](Store& s) {
-               const bool had_any = std::ranges::any_of(s.gradients(), &TableGradient::present);
-               for (size_t t = 0; had_any && t < s.tables().size(); ++t) s.drop_gradient(t);
-               return had_any;
+             self.writing([](Store& s) {
+               for (size_t t = 0; t < s.tables().size(); ++t) s.drop_gradient(t);
              });
            })
       .def("squared_gradient_norm",

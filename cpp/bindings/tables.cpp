@@ -20,16 +20,14 @@ void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, co
 void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features,
                  bool mean, double init_min, double init_max, std::optional<int64_t> hash_size,
                  std::optional<int64_t> max_rows) {
-  TableConfig config{std::move(name),
-                     dim,
-                     std::move(features),
-                     mean ? Pooling::kMean : Pooling::kSum,
-                     static_cast<float>(init_min),
-                     static_cast<float>(init_max),
-                     hash_size,
-                     max_rows};
-  config.validate();
-  new (self) TableConfig(std::move(config));
+  new (self) TableConfig{std::move(name),
+                         dim,
+                         std::move(features),
+                         mean ? Pooling::kMean : Pooling::kSum,
+                         static_cast<float>(init_min),
+                         static_cast<float>(init_max),
+                         hash_size,
+                         max_rows};
 }
 
 Capsule ids(const SharedStore& self, size_t t) {

@@ -146,7 +146,8 @@ std::vector<Strided> Lookup::split(Strided pooled) const {
   std::vector<Strided> parts;
   parts.reserve(outputs_.size());
   for (const Output& output : outputs_) {
-    parts.push_back({samples() > 0 ? pooled.data + output.offset : nullptr, pooled.stride});
+    parts.push_back(
+        {samples() > 0 && pooled.data != nullptr ? pooled.data + output.offset : nullptr, pooled.stride});
   }
   return parts;
 }

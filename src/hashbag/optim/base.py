@@ -19,7 +19,8 @@ Selection = list[tuple[TableGroup, list[int]]]
 
 _SCALED_BY_TORCH = (
     "the model's gradients were scaled after backward(), as torch.nn.utils.clip_grad_norm_ does, but that "
-    "cannot reach the tables. Use hashbag.optim.clip_grad_norm_(model, max_norm), or scale the loss"
+    "cannot reach the tables. Use hashbag.optim.clip_grad_norm_(model, max_norm), or scale the loss; if the "
+    "dense optimizer edits gradients in place, step it last"
 )
 
 
@@ -92,7 +93,16 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            self._update()
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and would build on them in a retry.
+            self.__dict__.pop("found_inf", None)
+            self.__dict__.pop("grad_scale", None)
+            raise
+        return loss
 
+    def _update(self) -> None:
         scale = self._unscale()
         found_inf = getattr(self, "found_inf", None)  # GradScaler sets this and grad_scale around a step
         if found_inf is None:
@@ -100,7 +110,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise RuntimeError(f"{_SCALED_BY_TORCH}. After unscale_, step through the GradScaler")
         elif found_inf.item():
             self.zero_grad()
-            return loss
+            return
         elif (grad_scale := getattr(self, "grad_scale", None)) is not None:
             scale /= float(grad_scale)
         for group, _ in self._selection:
@@ -109,7 +119,6 @@ class TableOptimizer(torch.optim.Optimizer):
 
         self._count += _engine.step(self._parts, self.param_groups, self._count + 1, scale)
         self._signal[0] = 1.0
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients of this optimizer's tables."""
@@ -117,11 +126,13 @@ class TableOptimizer(torch.optim.Optimizer):
             part.drop_gradients()
         self._signal[0] = 1.0
 
-    def signal_overflow(self) -> None:
+    def reset_signal(self) -> None:
         self._signal[0] = math.inf if any(part.overflowed() for part in self._parts) else 1.0
 
     def unscale_factors(self, group: TableGroup) -> dict[int, float]:
-        return dict.fromkeys(dict(self._selection)[group], self._unscale())
+        # An optimizer that is no longer used may still be alive; it must not speak for its tables.
+        factor = self._unscale()
+        return {} if factor == 1 else dict.fromkeys(dict(self._selection)[group], factor)
 
     def _unscale(self) -> float:
         # Without a scaler, an overflow spoils only its own rows.

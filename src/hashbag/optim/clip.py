@@ -16,7 +16,7 @@ def clip_grad_norm_(
     """Scales all of `model`'s gradients so that their 2-norm is at most `max_norm`; returns the norm before.
 
     A table's part of the norm is that of its rows' summed gradients. Under `GradScaler`, first call
-    `unscale_` for every optimizer.
+    `unscale_` for every optimizer. If the norm is not finite, the finite gradients become zeros.
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm cannot be {max_norm}")
@@ -33,8 +33,12 @@ def clip_grad_norm_(
     norm = torch.tensor(math.sqrt(squares), dtype=torch.float32)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' norm is {float(norm)}, so they cannot be clipped")
-    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
-    scale = float(torch.clamp(max_norm / (norm + 1e-6), max=1.0))  # torch's formula
+    if max_norm == math.inf:
+        return norm
+    # GradScaler skips only the optimizer that overflowed, so a NaN must not spread to the others.
+    bounded = norm.nan_to_num(nan=math.inf, posinf=math.inf)
+    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, bounded)
+    scale = float(torch.clamp(max_norm / (bounded + 1e-6), max=1.0))  # torch's formula
     for group in groups:
         group.store.scale_gradients(scale)
     return norm

@@ -43,7 +43,11 @@ def gradient(tensor: Tensor | None) -> Any:
         return None
     if tensor.is_sparse:
         tensor = tensor.to_dense()
-    return to_dlpack(tensor if tensor.stride(1) == 1 else tensor.contiguous())
+    elif tensor._is_zerotensor():  # it has no memory
+        tensor = torch.zeros(tensor.shape, dtype=torch.float32, device="cpu")
+    return to_dlpack(
+        tensor if tensor.stride(1) == 1 and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+    )
 
 
 def _is_plain(tensor: Tensor, ndim: int) -> bool:

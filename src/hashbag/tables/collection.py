@@ -1,8 +1,9 @@
 """What the pooled and the unpooled collection have in common as modules."""
 
 import collections
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -53,9 +54,10 @@ class Collection(torch.nn.Module):
         return Table(self._group, self._indices[name])
 
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        # Freezing goes by the sentinel alone, so that the enclosing model's call can undo it.
         super().requires_grad_(requires_grad)
-        for table in range(len(self._indices)):
-            self._group.set_frozen(table, not requires_grad)
+        for table in sorted(self._group.frozen) if requires_grad else ():
+            self._group.set_frozen(table, False)
         return self
 
     def extra_repr(self) -> str:
@@ -78,19 +80,35 @@ class Collection(torch.nn.Module):
             result[name] = JaggedTensor(values, weights=ids_of.get(feature), lengths=lengths_of[feature])
         return result
 
+    @contextlib.contextmanager
+    def _without_sentinel(self) -> Iterator[None]:
+        """Lets torch convert, save or load whatever else a subclass holds."""
+        sentinel, self._parameters["sentinel"] = self._parameters["sentinel"], None
+        try:
+            yield
+        finally:
+            self._parameters["sentinel"] = sentinel
+
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Rows and outputs are fp32 on the CPU whatever the rest of the model is converted to.
-        _require_cpu(fn(torch.zeros(1, device="cpu")).device)
-        for module in self.children() if recurse else ():
-            module._apply(fn)
+        probe = fn(torch.zeros(1, device="cpu"))
+        _require_cpu(probe.device)
+        if probe.is_cpu and probe.is_shared():
+            raise RuntimeError(
+                "hashbag's tables cannot be shared between processes: each would train its own"
+            )
+        with self._without_sentinel():
+            super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         state.save(self._group, destination, prefix + self._state_prefix)
+        with self._without_sentinel():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
-        state_dict: Mapping[str, Any],
+        state_dict: dict[str, Any],
         prefix: str,
         local_metadata: dict[str, Any],
         strict: bool,
@@ -98,9 +116,13 @@ class Collection(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        with self._without_sentinel():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
         state.load(self._group, state_dict, prefix + self._state_prefix, missing_keys, error_msgs)
         ours = state.keys(self._group, prefix + self._state_prefix)
-        unexpected_keys.extend(key for key in state_dict if key.startswith(prefix) and key not in ours)
+        unexpected_keys[:] = [key for key in unexpected_keys if key not in ours]
 
 
 def groups_in(model: torch.nn.Module) -> list[TableGroup]:

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hashbag import _engine
-
 DEFAULT_INIT_BOUND = 0.01
 
 
@@ -98,7 +96,7 @@ class _Reader:
         self.choice("data_type", "fp32")
         if (self.integer("num_embeddings") or 0) < 0:
             raise ValueError(f"{self.table}: num_embeddings cannot be {config.num_embeddings}")
-        spec = TableSpec(
+        return TableSpec(
             config.name,
             self.integer("embedding_dim") or 0,
             self.features(),
@@ -107,8 +105,6 @@ class _Reader:
             self.integer("hash_size"),
             self.integer("max_rows"),
         )
-        _engine.TableConfig(*spec)  # checks the ranges
-        return spec
 
     def refuse_foreign_fields(self) -> None:
         for field in dataclasses.fields(self.config):

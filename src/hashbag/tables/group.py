@@ -17,7 +17,7 @@ from hashbag.tables.sentinel import Sentinel
 class Listener(Protocol):
     """What a group needs of the optimizers that hold its tables."""
 
-    def signal_overflow(self) -> None:
+    def reset_signal(self) -> None:
         """The kept gradients were dropped, or have overflowed."""
 
     def unscale_factors(self, group: "TableGroup") -> dict[int, float]:
@@ -91,13 +91,19 @@ class TableGroup:
 
     def _start_afresh(self) -> bool:
         cleared = self.sentinel.cleared()
-        if cleared and self.store.drop_gradients():
+        if cleared and self.store.has_gradient():
+            if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+                raise RuntimeError(
+                    "tables cannot accumulate gradients under compiled autograd, which hides zero_grad() "
+                    "from them. Step after each backward pass, or turn compiled autograd off"
+                )
+            self.store.drop_gradients()
             self._signal()
         return cleared
 
     def _signal(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.signal_overflow()
+            optimizer.reset_signal()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableGroup":
         twin = TableGroup(

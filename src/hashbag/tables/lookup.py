@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from hashbag import _engine
@@ -65,6 +66,7 @@ class _Lookup(torch.autograd.Function):
         return tuple(map(from_dlpack, outputs))
 
     @staticmethod
+    @_disable_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
         group: TableGroup = ctx.group
         record = ctx.record

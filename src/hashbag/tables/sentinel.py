@@ -38,9 +38,15 @@ class Sentinel:
 
     def cleared(self) -> bool:
         """Whether some `zero_grad()` of torch's has run since the mark."""
-        return self.parameter.grad is not self._mark or self._value[0] == 0
+        return self.parameter.grad is None or self._factor() == 0
 
     def scaled(self, unscale: float = 1.0) -> bool:
         """Whether the model's gradients were multiplied by anything but `unscale` since the mark."""
-        factor = self._value[0] / _MARK
+        factor = self._factor()
         return factor not in (0, 1) and not math.isclose(factor, unscale, rel_tol=1e-5)
+
+    def _factor(self) -> float:
+        gradient = self.parameter.grad
+        if gradient is not None and gradient is not self._mark:  # replaced, as by `p.grad = p.grad / 8`
+            self._value[0] = gradient.item()
+        return self._value[0] / _MARK
