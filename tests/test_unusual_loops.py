@@ -94,20 +94,17 @@ def test_dividing_the_gradients_out_of_place_raises():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_accumulating_under_compiled_autograd_works_or_raises():
+def test_training_under_compiled_autograd_raises():
     model = Model()
     sparse = hb.optim.SGD(model)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        one_pass = torch.compile(lambda features: model(features).backward(), backend="eager")
-        one_pass(FIRST)
-        try:
-            one_pass(SECOND)
-            outcome = "accumulated"  # with some versions of torch
-        except RuntimeError as error:
-            outcome = "refused" if "compiled autograd" in str(error) else error
+    with (
+        torch._dynamo.config.patch(compiled_autograd=True),
+        pytest.raises(RuntimeError, match="compiled autograd"),
+    ):
+        torch.compile(lambda features: model(features).backward(), backend="eager")(FIRST)
     torch._dynamo.reset()
     sparse.step()
-    assert model.tables.table("a").ids().tolist() == {"accumulated": [1, 2], "refused": [1]}[outcome]
+    assert len(model.tables.table("a")) == 0
 
 
 def test_the_model_thaws_a_collection_that_was_frozen_on_its_own():

@@ -92,11 +92,6 @@ class TableGroup:
     def _start_afresh(self) -> bool:
         cleared = self.sentinel.cleared()
         if cleared and self.store.has_gradient():
-            if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
-                raise RuntimeError(
-                    "tables cannot accumulate gradients under compiled autograd, which hides zero_grad() "
-                    "from them. Step after each backward pass, or turn compiled autograd off"
-                )
             self.store.drop_gradients()
             self._signal()
         return cleared

@@ -83,6 +83,11 @@ class _Lookup(torch.autograd.Function):
                 raise RuntimeError("the gradient of per-id weights cannot be differentiated again")
             for_weights = from_dlpack(group.store.weight_gradients(record, list(map(gradient, gradients))))
         if ctx.needs_input_grad[0]:
+            if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+                raise RuntimeError(
+                    "tables cannot train under compiled autograd, which hides zero_grad() and clipping from "
+                    "them. Set torch._dynamo.config.compiled_autograd = False"
+                )
             try:
                 accumulates = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
             except RuntimeError:
