@@ -48,12 +48,24 @@ template <bool kInitial, bool kWeighted, typename S>
 __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* out, size_t stride) {
   const RowReader<S, kInitial> reader(shape, bags);
   const BagRange& range = reader.range;
+  const auto prefetch_out = [&](uint32_t bag) HASHBAG_INLINE_LAMBDA {
+    S::prefetch(out + least(bag + shape.lookahead() / 2, range.end_bag - 1) * stride, shape.dim());
+  };
+  if (range.weights == nullptr && range.bags.offsets == nullptr && range.bags.length == 1) {
+    for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
+      prefetch_out(bag);
+      reader.read(
+          bag, [&](auto part, Vec values) HASHBAG_INLINE_LAMBDA { part.store(out + bag * stride, values); });
+    }
+    return;
+  }
+
   typename S::Values sum;
   uint32_t i = range.bags.begin(range.first_bag);
   for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
     const uint32_t end = range.bags.begin(bag + 1);
     const uint32_t length = end - i;
-    S::prefetch(out + least(bag + shape.lookahead() / 2, range.end_bag - 1) * stride, shape.dim());
+    prefetch_out(bag);
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] = Vec{}; });
     for (; i < end; ++i) {
       const float weight = kWeighted && range.weights != nullptr ? range.weights[i] : 1.0F;
