@@ -1,5 +1,6 @@
 """Checks tensors and puts them in the forms that the engine takes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from hashbag._engine import MAX_BATCH
 from hashbag.jagged import KeyedJaggedTensor
 
-__all__ = ["floats", "from_dlpack", "gradient", "integers", "parts_of", "to_dlpack"]
+__all__ = ["capsules", "floats", "from_dlpack", "gradient", "integers", "parts_of"]
 
 INT64 = (torch.int64,)
 INT32_OR_64 = (torch.int32, torch.int64)
@@ -37,17 +38,20 @@ def floats(tensor: Tensor, what: str, ndim: int) -> Any:
     return to_dlpack(tensor.resolve_neg())
 
 
-def gradient(tensor: Tensor | None) -> Any:
-    """A gradient matrix, as a capsule. A slice of a wider one, as `torch.cat` hands back, is not copied."""
+def gradient(tensor: Tensor | None) -> Tensor | None:
+    """A gradient with adjacent columns. A slice of a wider one, as `torch.cat` hands back, is not copied."""
     if tensor is None:
         return None
     if tensor.is_sparse:
         tensor = tensor.to_dense()
     elif tensor._is_zerotensor():  # it has no memory
         tensor = torch.zeros(tensor.shape, dtype=torch.float32, device="cpu")
-    return to_dlpack(
-        tensor if tensor.stride(1) == 1 and not tensor.is_neg() else tensor.resolve_neg().contiguous()
-    )
+    return tensor if tensor.stride(1) == 1 and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+
+
+def capsules(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Each capsule serves one call."""
+    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
 
 
 def _is_plain(tensor: Tensor, ndim: int) -> bool:

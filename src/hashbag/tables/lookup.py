@@ -8,7 +8,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from hashbag import _engine
-from hashbag.tables.arrays import INT32_OR_64, floats, from_dlpack, gradient, integers, parts_of
+from hashbag.tables.arrays import INT32_OR_64, capsules, floats, from_dlpack, gradient, integers, parts_of
 from hashbag.tables.group import TableGroup
 
 
@@ -77,11 +77,12 @@ class _Lookup(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.record = None  # as torch frees saved tensors, though the caller may keep the loss
 
+        gradients = tuple(map(gradient, gradients))
         for_sentinel = for_weights = None
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled():
                 raise RuntimeError("the gradient of per-id weights cannot be differentiated again")
-            for_weights = from_dlpack(group.store.weight_gradients(record, list(map(gradient, gradients))))
+            for_weights = from_dlpack(group.store.weight_gradients(record, capsules(gradients)))
         if ctx.needs_input_grad[0]:
             if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
                 raise RuntimeError(
@@ -94,5 +95,5 @@ class _Lookup(torch.autograd.Function):
                 # torch.autograd.grad asks for the sentinel's gradient. It must leave none behind.
                 accumulates, for_sentinel = False, torch.zeros_like(group.sentinel.parameter)
             if accumulates:
-                group.keep_gradients(record, list(map(gradient, gradients)))
+                group.keep_gradients(record, capsules(gradients))
         return for_sentinel, for_weights, None
