@@ -1,54 +1,51 @@
 // Binds lookups and their backward passes.
-#include <nanobind/stl/optional.h>
+#include "lookups.h"
+
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-
-#include "engine.h"
 
 namespace hashbag::python {
 namespace {
 
 using namespace nb::literals;
 
-using Lengths = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Gradient = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
-/// One for a pooled lookup; one for each output of an unpooled lookup.
-using Gradients = std::vector<std::optional<Gradient>>;
-
 struct Record {
-  std::shared_ptr<const Lookup> lookup;
+  std::shared_ptr<Lookup> lookup;
+  Forecast forecast{};
 };
 
-/// Returns the values, as one matrix or as one for each output, and what the backward pass needs.
-nb::tuple lookup(const SharedStore& self, const Wiring& wiring, const Vector<Id>& ids, const Lengths& lengths,
-                 bool is_offsets, const std::optional<Vector<float>>& weights, std::optional<int64_t> samples,
-                 bool pooled, bool training, bool for_backward) {
-  Batch batch{.ids = span_of(ids), .lengths = {}, .is_offsets = is_offsets, .samples = samples};
-  if (weights) batch.weights = span_of(*weights);
-  if (lengths.dtype() == nb::dtype<int32_t>()) {
-    batch.lengths = std::span(static_cast<const int32_t*>(lengths.data()), lengths.size());
-  } else if (lengths.dtype() == nb::dtype<int64_t>()) {
-    batch.lengths = std::span(static_cast<const int64_t*>(lengths.data()), lengths.size());
-  } else {
-    throw nb::type_error("lengths must be int32 or int64");
+/// Does all of a lookup that a later change to the tables cannot spoil. It holds the lock for one output at a
+/// time, so that it hardly delays a step.
+Record prepare(const SharedStore& self, const Wiring& wiring, const HeldBatch& batch, bool pooled,
+               bool trains) {
+  const Working working;
+  const std::span<const Table> tables = self.store.tables();
+  Record record{std::make_shared<Lookup>(tables, wiring, batch, LookupOptions{pooled, trains, true})};
+  std::vector<bool> frozen(tables.size());
+  for (uint32_t o = 0; o < record.lookup->outputs().size(); ++o) {
+    const uint32_t t = record.lookup->outputs()[o].table;
+    const std::shared_lock lock(self.mutex);
+    record.lookup->find(tables[t], o);
+    frozen[t] = tables[t].frozen();
   }
+  if (trains) record.forecast = forecast(record.lookup, frozen);
+  return record;
+}
 
+/// Returns the values, and what the backward pass needs.
+nb::tuple lookup(const SharedStore& self, const Wiring& wiring, const HeldBatch& batch, bool pooled,
+                 bool training, bool for_backward) {
   const std::shared_ptr<Lookup> done = self.reading(
       [&](const Store& store) { return store.lookup(wiring, batch, {pooled, training, for_backward}); });
-  Scratch<float> values = done->take_values();
-  float* data = values.data();
-  const nb::capsule owner = owner_of(std::move(values));
-  nb::list outputs;
-  if (pooled) {
-    outputs.append(capsule_of(data, {done->samples(), done->width()}, owner));
-  } else {
-    for (const Lookup::Output& output : done->outputs()) {
-      outputs.append(capsule_of(data + output.offset, {output.bag_count, output.dim}, owner));
-    }
-  }
-  return nb::make_tuple(outputs, for_backward ? nb::cast(Record{done}) : nb::none());
+  return nb::make_tuple(outputs_of(*done, done->take_values()),
+                        for_backward ? nb::cast(Record{done}) : nb::none());
+}
+
+nb::list finish(const SharedStore& self, Record& record, bool training) {
+  self.reading([&](const Store& store) { record.lookup->run(store.tables(), training); });
+  return outputs_of(*record.lookup, record.lookup->take_values());
 }
 
 Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t columns) {
@@ -60,22 +57,11 @@ Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t col
   return {gradient->data(), static_cast<size_t>(gradient->stride(0))};
 }
 
-std::vector<Strided> by_output(const Lookup& lookup, const Gradients& gradients) {
-  if (lookup.options().pooled)
-    return lookup.split(strided(gradients.at(0), lookup.samples(), lookup.width()));
-  std::vector<Strided> parts;
-  parts.reserve(gradients.size());
-  for (const Lookup::Output& output : lookup.outputs()) {
-    parts.push_back(strided(gradients.at(parts.size()), output.bag_count, output.dim));
-  }
-  return parts;
-}
-
 /// Returns whether any table's kept gradient has overflowed.
-bool backward(SharedStore& self, const Record& record, const Gradients& gradients) {
+bool backward(SharedStore& self, Record& record, const Gradients& gradients) {
   const std::vector<Strided> parts = by_output(*record.lookup, gradients);
   return self.writing([&](Store& store) {
-    store.backward(record.lookup, parts);
+    store.backward(record.lookup, parts, std::exchange(record.forecast, {}));
     return std::ranges::any_of(store.gradients(), &TableGradient::overflowed);
   });
 }
@@ -83,22 +69,75 @@ bool backward(SharedStore& self, const Record& record, const Gradients& gradient
 Capsule weight_gradients(const SharedStore& self, const Record& record, const Gradients& gradients) {
   const Lookup& lookup = *record.lookup;
   const std::vector<Strided> parts = by_output(lookup, gradients);
-  Scratch<float> out(lookup.batch_ids());
-  float* data = out.data();
-  self.reading([&](const Store& store) { lookup.weight_gradients(store.tables(), parts, data); });
-  return capsule_of(data, {lookup.batch_ids()}, owner_of(std::move(out)));
+  return per_id(lookup, [&](float* out) {
+    self.reading([&](const Store& store) { lookup.weight_gradients(store.tables(), parts, out); });
+  });
 }
 
 }  // namespace
 
+HeldBatch::HeldBatch(Vector<Id> given_ids, Lengths given_lengths, bool offsets,
+                     std::optional<Vector<float>> given_weights, std::optional<int64_t> stated_samples)
+    : Batch{.ids = span_of(given_ids), .lengths = {}, .is_offsets = offsets, .samples = stated_samples},
+      ids_(std::move(given_ids)),
+      lengths_(std::move(given_lengths)),
+      weights_(std::move(given_weights)) {
+  if (weights_) weights = span_of(*weights_);
+  if (lengths_.dtype() == nb::dtype<int32_t>()) {
+    lengths = std::span(static_cast<const int32_t*>(lengths_.data()), lengths_.size());
+  } else if (lengths_.dtype() == nb::dtype<int64_t>()) {
+    lengths = std::span(static_cast<const int64_t*>(lengths_.data()), lengths_.size());
+  } else {
+    throw nb::type_error("lengths must be int32 or int64");
+  }
+}
+
+nb::list outputs_of(const Layout& layout, Scratch<float> values) {
+  float* data = values.data();
+  const nb::capsule owner = owner_of(std::move(values));
+  nb::list outputs;
+  if (layout.pooled()) {
+    outputs.append(capsule_of(data, {layout.samples(), layout.width()}, owner));
+  } else {
+    for (const Output& output : layout.outputs()) {
+      outputs.append(capsule_of(data + output.offset, {output.bag_count, output.dim}, owner));
+    }
+  }
+  return outputs;
+}
+
+std::vector<Strided> by_output(const Layout& layout, const Gradients& gradients) {
+  if (layout.pooled()) return layout.split(strided(gradients.at(0), layout.samples(), layout.width()));
+  std::vector<Strided> parts;
+  parts.reserve(gradients.size());
+  for (const Output& output : layout.outputs()) {
+    parts.push_back(strided(gradients.at(parts.size()), output.bag_count, output.dim));
+  }
+  return parts;
+}
+
 void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store) {
   const nb::class_<Wiring> wiring(m, "Wiring");
   const nb::class_<Record> record(m, "Record");
+  nb::class_<HeldBatch>(m, "Batch")
+      .def(nb::init<Vector<Id>, Lengths, bool, std::optional<Vector<float>>, std::optional<int64_t>>(),
+           "ids"_a.noconvert(), "lengths"_a.noconvert(), "is_offsets"_a, "weights"_a.noconvert().none(),
+           "samples"_a.none())
+      .def("copy",
+           [](const HeldBatch& self) {
+             const Working working;
+             return HeldBatch(std::make_shared<const BatchCopy>(self));
+           })
+      .def("matches", [](const HeldBatch& self, const HeldBatch& other) {
+        const Working working;
+        return same_content(self, other);
+      });
   store
       .def("wire", [](const SharedStore& self,
                       std::vector<std::string> keys) { return self.store.wire(std::move(keys)); })
-      .def("lookup", lookup, "wiring"_a, "ids"_a.noconvert(), "lengths"_a.noconvert(), "is_offsets"_a,
-           "weights"_a.noconvert().none(), "samples"_a.none(), "pooled"_a, "training"_a, "for_backward"_a)
+      .def("lookup", lookup)
+      .def("prepare", prepare)
+      .def("finish", finish)
       .def("backward", backward, "record"_a, "gradients"_a.noconvert())
       .def("weight_gradients", weight_gradients, "record"_a, "gradients"_a.noconvert());
 }

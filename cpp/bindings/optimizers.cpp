@@ -1,26 +1,14 @@
 // Binds optimizers, and what they do with the kept gradients.
+#include "optimizers.h"
+
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-
-#include "engine.h"
 
 namespace hashbag::python {
 namespace {
 
 using namespace nb::literals;
-
-/// The part of a Python optimizer that concerns one store.
-struct StoreOptimizer {
-  SharedStore& shared;
-  Optimizer optimizer;
-
-  /// Whether `flag` is set for the gradient of any of its tables. The caller holds the lock.
-  bool any(bool TableGradient::* flag) const {
-    return std::ranges::any_of(optimizer.tables(),
-                               [&](uint32_t t) { return shared.store.gradients()[t].*flag; });
-  }
-};
 
 /// Reads torch's parameter groups here, since a loop in Python would cost more than a small step.
 class GroupReader {
@@ -58,14 +46,7 @@ class GroupReader {
 /// Steps all of `optimizers`, each of another store, or none. Returns whether there was any gradient.
 bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups, int64_t count,
           double gradient_scale) {
-  static const auto* const read = new GroupReader;  // never freed, since its strings need the interpreter
-  std::vector<Hyperparameters> settings;
-  settings.reserve(groups.size());
-  for (const nb::handle group : groups) {
-    Hyperparameters& h = settings.emplace_back((*read)(group));
-    h.step = count;
-    h.gradient_scale = gradient_scale;
-  }
+  const std::vector<Hyperparameters> settings = read_groups(groups, count, gradient_scale);
   size_t tables = 0;
   std::vector<std::shared_mutex*> mutexes;
   for (StoreOptimizer* part : optimizers) {
@@ -97,6 +78,18 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
 }
 
 }  // namespace
+
+std::vector<Hyperparameters> read_groups(const nb::list& groups, int64_t count, double gradient_scale) {
+  static const auto* const read = new GroupReader;  // never freed, since its strings need the interpreter
+  std::vector<Hyperparameters> settings;
+  settings.reserve(groups.size());
+  for (const nb::handle group : groups) {
+    Hyperparameters& h = settings.emplace_back((*read)(group));
+    h.step = count;
+    h.gradient_scale = gradient_scale;
+  }
+  return settings;
+}
 
 void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
   nb::enum_<Algorithm>(m, "Algorithm")

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "engine.h"
 
 namespace hashbag::python {
@@ -19,7 +21,7 @@ void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, co
 
 void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features,
                  bool mean, double init_min, double init_max, std::optional<int64_t> hash_size,
-                 std::optional<int64_t> max_rows) {
+                 std::optional<int64_t> max_rows, std::optional<uint64_t> seed) {
   new (self) TableConfig{std::move(name),
                          dim,
                          std::move(features),
@@ -27,7 +29,8 @@ void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<s
                          static_cast<float>(init_min),
                          static_cast<float>(init_max),
                          hash_size,
-                         max_rows};
+                         max_rows,
+                         seed};
 }
 
 Capsule ids(const SharedStore& self, size_t t) {
@@ -83,7 +86,8 @@ void SharedStore::assign(const std::vector<uint32_t>& tables, Optimizer* optimiz
 void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
   nb::class_<TableConfig>(m, "TableConfig")
       .def("__init__", make_config, "name"_a, "dim"_a, "features"_a, "mean"_a, "init_min"_a, "init_max"_a,
-           "hash_size"_a.none(), "max_rows"_a.none());
+           "hash_size"_a.none(), "max_rows"_a.none(), "seed"_a.none());
+  m.def("validate", [](const std::vector<TableConfig>& configs) { validate(configs); });
 
   store
       .def("__init__",
@@ -97,6 +101,20 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
            })
       .def("ids", ids)
       .def("stats", stats)
+      .def("changed",
+           [](const SharedStore& self, size_t t) {
+             return self.reading([&](const Store& s) { return s.table(t).version() > 0; });
+           })
+      .def(
+          "count_absent",
+          [](const SharedStore& self, size_t t, const Vector<Id>& ids) {
+            return self.reading([&](const Store& s) {
+              std::vector<Row> rows(ids.size());
+              s.table(t).find(span_of(ids), rows.data());
+              return std::ranges::count(rows, kNoRow);
+            });
+          },
+          "table"_a, "ids"_a.noconvert())
       .def(
           "read",
           [](const SharedStore& self, size_t t, const Vector<Id>& ids) {

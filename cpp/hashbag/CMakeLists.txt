@@ -6,13 +6,15 @@ set(HASHBAG_FLAGS -Wall -Wextra -fno-math-errno -ffp-contract=off CACHE INTERNAL
 
 add_library(hashbag STATIC
   cpu/index.cpp cpu/pages.cpp cpu/parallel.cpp cpu/scratch.cpp cpu/sieve.cpp cpu/simd.cpp cpu/sort.cpp
-  store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp store/gradients.cpp
-  store/insertion.cpp store/lookup.cpp store/optimizer.cpp store/plan.cpp store/store.cpp store/table.cpp)
+  store/agenda.cpp store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp store/gradients.cpp
+  store/insertion.cpp store/job.cpp store/layout.cpp store/lookup.cpp store/optimizer.cpp store/plan.cpp
+  store/schedule.cpp store/store.cpp store/table.cpp)
 add_library(hashbag::hashbag ALIAS hashbag)
 target_compile_features(hashbag PUBLIC cxx_std_20)
 target_compile_options(hashbag PRIVATE ${HASHBAG_FLAGS})
 target_include_directories(hashbag PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+add_subdirectory(exchange)
 add_subdirectory(features)
 
 find_package(OpenMP COMPONENTS CXX)

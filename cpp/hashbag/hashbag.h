@@ -4,6 +4,8 @@
 #include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
 #include "hashbag/cpu/simd.h"
+#include "hashbag/exchange/client.h"
+#include "hashbag/exchange/owner.h"
 #include "hashbag/store/assignment.h"
 #include "hashbag/store/optimizer.h"
 #include "hashbag/store/store.h"

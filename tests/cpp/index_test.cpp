@@ -91,11 +91,13 @@ TEST_P(IdFamily, SieveGroupsEqualIdsInOrderOfOccurrence) {
       }
 
       std::vector<uint32_t> starts(count + 1);
-      ASSERT_EQ(sieve.run(ids.data(), count, starts.data()), groups.size());
+      const std::span<uint32_t> firsts = sieve.run(ids.data(), count);
+      ASSERT_EQ(firsts.size(), groups.size());
+      sieve.group(starts.data());
       uint32_t group = 0;
       uint32_t place = 0;
       for (const auto& [leader, positions] : groups) {
-        ASSERT_EQ(sieve.firsts()[group], leader);
+        ASSERT_EQ(firsts[group], leader);
         ASSERT_EQ(starts[group++], place);
         for (const uint32_t i : positions) ASSERT_EQ(sieve.placer()(i), place++);
       }

@@ -34,6 +34,7 @@ struct Bags {
   uint32_t length = 1;                ///< That length.
 
   HASHBAG_SHARED uint32_t begin(uint32_t bag) const { return offsets ? offsets[bag] : bag * length; }
+  HASHBAG_SHARED uint32_t length_of(uint32_t bag) const { return begin(bag + 1) - begin(bag); }
 };
 
 /// One occurrence's share of a row's gradient: `weight` times the gradient of its bag.

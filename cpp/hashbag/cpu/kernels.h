@@ -12,16 +12,17 @@ namespace hashbag {
 /// Some consecutive bags of one feature, with their rows already found.
 struct BagRange {
   const float* table;
+  size_t pitch;  ///< Row r begins at `table + r * pitch`.
   uint32_t dim;
   Bags bags;
   uint32_t first_bag;
   uint32_t end_bag;
-  bool mean;
+  const Bags* mean_over = nullptr;  ///< The bags whose lengths divide the sums; null for none.
   // The next three are indexed by position within the feature.
-  const Id* ids;
-  const Row* rows;
-  const float* weights;          ///< May be null.
-  const InitialValues* initial;  ///< What an absent id reads as; null for zeros.
+  const Id* ids = nullptr;
+  const Row* rows = nullptr;
+  const float* weights = nullptr;          ///< May be null.
+  const InitialValues* initial = nullptr;  ///< What an absent id reads as; null for zeros.
 };
 
 /// Some distinct rows of one table, each with the terms that add up to its gradient.
@@ -41,6 +42,11 @@ struct Kernels {
 
   /// Writes bag b's pooled vector to `out + b * stride`.
   void (*pool)(const BagRange& range, float* out, size_t stride);
+
+  /// Sums the bags in double precision, where the order of a bag's rows does not show in the rounded result.
+  /// Bag b's sum begins from `begun + b * whole_lines(dim)` if that is given. It goes to `sums` in the same
+  /// layout if that is given, and otherwise to `out + b * dim`. Means are not taken.
+  void (*pool_precisely)(const BagRange& range, const double* begun, double* sums, float* out);
 
   /// Adds to `out`, by position, the gradient of each id's weight; bag b's is at `gradient + b * stride`.
   void (*weight_gradients)(const BagRange& range, const float* gradient, size_t stride, float* out);

@@ -35,6 +35,12 @@ int num_threads() {
 #endif
 }
 
+void run_serially() {
+#ifdef _OPENMP
+  omp_set_num_threads(1);
+#endif
+}
+
 void detail::run_tasks(size_t tasks, TaskFunction function, const void* body) {
   const int threads = num_threads();
   const size_t count = std::min(static_cast<size_t>(threads), kMaxShares);

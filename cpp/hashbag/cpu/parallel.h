@@ -9,6 +9,10 @@ namespace hashbag {
 void set_num_threads(int threads);
 int num_threads();
 
+/// Keeps all OpenMP code that this thread calls on this thread. A background thread's own team would fight
+/// the main one for the cores.
+void run_serially();
+
 namespace detail {
 using TaskFunction = void (*)(const void* body, size_t task, int worker);
 void run_tasks(size_t tasks, TaskFunction function, const void* body);

@@ -34,10 +34,10 @@ uint32_t sift(const Id* ids, uint32_t count, Position position, uint64_t multipl
 
 }  // namespace
 
-uint32_t Sieve::run(const Id* ids, uint32_t count, uint32_t* starts) {
+std::span<uint32_t> Sieve::run(const Id* ids, uint32_t count) {
   const size_t room = size_t{count} + 1;
   uint32_t* const leaders = leaders_ = memory_.fit(2 * room + (size_t{1} << slot_bits(count)));
-  uint32_t* const firsts = firsts_ = leaders + room;
+  uint32_t* const firsts = leaders + room;
   uint32_t* const slots = firsts + room;
 
   uint32_t* const losers = firsts;  // free until the rounds are over
@@ -60,13 +60,16 @@ uint32_t Sieve::run(const Id* ids, uint32_t count, uint32_t* starts) {
     firsts[distinct] = i;
     distinct += leader == i ? 1 : 0;
   }
+  return firsts_ = {firsts, distinct};
+}
+
+void Sieve::group(uint32_t* starts) {
   uint32_t before = 0;
-  for (uint32_t g = 0; g < distinct; ++g) {
-    starts[g] = before;
-    before += std::exchange(counts[firsts[g]], before);
+  for (const uint32_t first : firsts_) {
+    *starts++ = before;
+    before += std::exchange(begins_[first], before);
   }
-  starts[distinct] = count;
-  return distinct;
+  *starts = before;
 }
 
 }  // namespace hashbag

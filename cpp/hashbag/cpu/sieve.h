@@ -4,6 +4,8 @@
 // another id go round again with another hash.
 #pragma once
 
+#include <span>
+
 #include "hashbag/core/types.h"
 #include "hashbag/cpu/scratch.h"
 
@@ -12,14 +14,18 @@ namespace hashbag {
 /// Reusable, and for one thread at a time. Its results hold until the next run.
 class Sieve {
  public:
-  /// Puts the distinct ids in the order of their first occurrence, and returns how many there are. Writes to
-  /// `starts`, which needs room for `count + 1`, where each one's occurrences begin once they are grouped.
-  uint32_t run(const Id* ids, uint32_t count, uint32_t* starts);
+  /// Returns the first position of each distinct id, in rising order. The caller may reorder them.
+  std::span<uint32_t> run(const Id* ids, uint32_t count);
 
-  /// The first position of each distinct id.
-  const uint32_t* firsts() const { return firsts_; }
+  /// By position, the first position of the same id.
+  const uint32_t* leaders() const { return leaders_; }
 
-  /// A function from an occurrence's position to its place once grouped. Equal ids keep their order.
+  /// Groups the occurrences in the order that the first positions now have, and writes where each group
+  /// begins and the last one ends. Call once a run.
+  void group(uint32_t* starts);
+
+  /// After `group`, a function from an occurrence's position to its place once grouped. Equal ids keep their
+  /// order.
   auto placer() const {
     return [begins = begins_, leaders = leaders_, ranks = ranks_](uint32_t i) {
       return begins[leaders[i]] + ranks[i];
@@ -28,10 +34,10 @@ class Sieve {
 
  private:
   Scratch<uint32_t> memory_;
-  uint32_t* leaders_ = nullptr;  ///< By position, the first position of the same id.
-  uint32_t* ranks_ = nullptr;    ///< By position, how many occurrences of the same id come before.
-  uint32_t* begins_ = nullptr;   ///< By leader, where its group begins.
-  uint32_t* firsts_ = nullptr;
+  uint32_t* leaders_ = nullptr;
+  uint32_t* ranks_ = nullptr;   ///< By position, how many occurrences of the same id come before.
+  uint32_t* begins_ = nullptr;  ///< By leader, where its group begins.
+  std::span<uint32_t> firsts_;
 };
 
 }  // namespace hashbag

@@ -15,28 +15,28 @@ constexpr size_t kGrain = 2048;
 
 Assignment::Assignment(Table& table, std::span<const Id> ids, Matrix& to, Others others)
     : table_(table), to_(to), count_(ids.size()), rows_(count_), insertion_(table, ids, rows_.data()) {
-  if (others == Others::kGo) check_replacement(ids);
+  if (others == Others::kGo) check_replacement(table.config(), ids);
   parallel_ranges(count_, kGrain, [&](size_t begin, size_t end) {
     table.find(ids.subspan(begin, end - begin), &rows_[begin]);
   });
   // A replacement may pass max_rows until the others have gone.
-  insertion_.run(others == Others::kGo ? kMaxRows : table.max_rows());
+  insertion_.run(others == Others::kGo ? kMaxRows : table.config().own_limit());
   to.grow(table.weights().rows());
   if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.added()) list_others();
 }
 
-void Assignment::check_replacement(std::span<const Id> ids) const {
-  const TableConfig& config = table_.config();
-  if (ids.size() > table_.max_rows()) {
+void check_replacement(const TableConfig& config, std::span<const Id> ids) {
+  if (ids.size() > config.row_limit()) {
     reject<TableFullError>("table \"", config.name, "\": cannot load ", ids.size(), " rows; max_rows is ",
-                           table_.max_rows());
+                           config.row_limit());
   }
   if (!config.hash_size) return;
-  Id next = 0;
-  if (ids.size() != table_.size() || !std::ranges::all_of(ids, [&](Id id) { return id == next++; })) {
-    reject("table \"", config.name, "\": a table of hash_size ", table_.size(),
-           " loads exactly the ids 0 to ", table_.size() - 1, " in order, but was given ", ids.size(),
-           ids.size() == table_.size() ? " others" : " ids");
+  uint64_t place = 0;
+  const bool as_many = ids.size() == config.own_keys();
+  if (!as_many || !std::ranges::all_of(ids, [&](Id id) { return id == config.key_at(place++); })) {
+    reject("table \"", config.name, "\": a table of hash_size ", *config.hash_size,
+           " loads exactly the ids 0 to ", *config.hash_size - 1, " in order, but was given ", ids.size(),
+           as_many ? " others" : " ids");
   }
 }
 

@@ -22,7 +22,6 @@ class Assignment {
   void apply(const float* values) noexcept;
 
  private:
-  void check_replacement(std::span<const Id> ids) const;
   void list_others();
 
   Table& table_;
@@ -32,5 +31,8 @@ class Assignment {
   Insertion insertion_;
   std::vector<Id> others_;
 };
+
+/// Throws unless a table can hold exactly `ids`.
+void check_replacement(const TableConfig& config, std::span<const Id> ids);
 
 }  // namespace hashbag

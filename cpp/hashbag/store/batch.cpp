@@ -1,5 +1,7 @@
 #include "hashbag/store/batch.h"
 
+#include <algorithm>
+#include <cstring>
 #include <type_traits>
 
 #include "hashbag/core/errors.h"
@@ -55,7 +57,34 @@ struct Lengths {
   }
 };
 
+template <typename T, typename Item>
+std::span<const T> copy_to(Scratch<Item>& memory, std::span<const T> from) {
+  T* to = reinterpret_cast<T*>(memory.fit(from.size_bytes() / sizeof(Item)));
+  std::ranges::copy(from, to);
+  return {to, from.size()};
+}
+
+template <typename T, typename U>
+bool same_bits(std::span<const T> a, std::span<const U> b) {
+  return std::is_same_v<T, U> && a.size() == b.size() &&
+         (a.empty() || std::memcmp(a.data(), b.data(), a.size_bytes()) == 0);
+}
+
 }  // namespace
+
+BatchCopy::BatchCopy(const Batch& batch) : batch_(batch) {
+  batch_.ids = copy_to(ids_, batch.ids);
+  std::visit([&](auto lengths) { batch_.lengths = copy_to(lengths_, lengths); }, batch.lengths);
+  if (batch.weights) batch_.weights = copy_to(weights_, *batch.weights);
+}
+
+bool same_content(const Batch& a, const Batch& b) {
+  const bool same_weights =
+      a.weights && b.weights ? same_bits(*a.weights, *b.weights) : !a.weights && !b.weights;
+  return same_weights && a.is_offsets == b.is_offsets && a.samples == b.samples &&
+         std::visit([](auto x, auto y) { return same_bits(x, y); }, a.lengths, b.lengths) &&
+         same_bits(a.ids, b.ids);
+}
 
 BatchShape::BatchShape(const Batch& batch, std::span<const std::string> keys) : keys_(keys.size()) {
   std::visit(

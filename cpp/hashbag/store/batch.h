@@ -24,6 +24,23 @@ struct Batch {
   std::optional<int64_t> samples{};
 };
 
+/// A batch in memory of its own.
+class BatchCopy {
+ public:
+  explicit BatchCopy(const Batch& batch);
+
+  const Batch& batch() const { return batch_; }
+
+ private:
+  Batch batch_;
+  Scratch<Id> ids_;
+  Scratch<std::byte> lengths_;
+  Scratch<float> weights_;
+};
+
+/// Tensors can be edited without a trace, so only their content shows that a lookup is of a prefetched batch.
+bool same_content(const Batch& a, const Batch& b);
+
 /// Where each key's ids and bags lie in a batch that is known to be sound.
 class BatchShape {
  public:

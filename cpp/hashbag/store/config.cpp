@@ -2,11 +2,25 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string_view>
+#include <unordered_set>
 
 #include "hashbag/core/errors.h"
 #include "hashbag/core/types.h"
 
 namespace hashbag {
+
+void TableConfig::reject_full() const {
+  reject<TableFullError>("table \"", name, "\" is full: new ids would take it past ",
+                         max_rows ? "max_rows=" : "the limit of ", row_limit(),
+                         " rows. Raise max_rows, erase ids, or use hash_size");
+}
+
+uint64_t TableConfig::own_keys() const {
+  if (!hash_size || shards.of_rank(rank) >= shards.count) return 0;
+  const uint64_t whole_runs = shards.place_of(*hash_size);
+  return whole_runs + (key_at(whole_runs) < *hash_size ? 1 : 0);
+}
 
 void TableConfig::validate() const {
   if (name.empty()) reject("a table needs a name");
@@ -30,6 +44,14 @@ void TableConfig::validate() const {
   std::ranges::sort(sorted);
   if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
     reject("table \"", name, "\": feature \"", *twice, "\" is listed twice");
+  }
+}
+
+void validate(std::span<const TableConfig> configs) {
+  std::unordered_set<std::string_view> names;
+  for (const TableConfig& config : configs) {
+    config.validate();
+    if (!names.insert(config.name).second) reject("two tables are named \"", config.name, '"');
   }
 }
 

@@ -53,7 +53,7 @@ Deal::Deal(std::span<const Request> requests) {
 
   parallel_for(chunks.size(), total / 4, [&](size_t c, int) {
     const Chunk& chunk = chunks[c];
-    const Lookup::Output& output = *chunk.contribution->output;
+    const Output& output = *chunk.contribution->output;
     const uint32_t parts = chunk.request->parts;
     const uint32_t end = output.bags.begin(chunk.end_bag);
     std::array<uint32_t, kMaxParts> counts{};
@@ -79,7 +79,7 @@ Deal::Deal(std::span<const Request> requests) {
 
   parallel_for(chunks.size(), total, [&](size_t c, int) {
     const Chunk& chunk = chunks[c];
-    const Lookup::Output& output = *chunk.contribution->output;
+    const Output& output = *chunk.contribution->output;
     const uint32_t parts = chunk.request->parts;
     const Row valid = output.erasures == chunk.request->erasures ? ~Row{0} : kNoRow;
     chunk.contribution->for_each_term(

@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-#include "hashbag/store/lookup.h"
+#include "hashbag/store/layout.h"
 
 namespace hashbag {
 
 /// The gradient of one output of one lookup: a vector for each bag.
 struct Contribution {
   std::shared_ptr<const void> owner;  ///< Keeps the next two alive.
-  const Lookup::Output* output;
+  const Output* output;
   const float* values;
   float scale = 1.0F;
 
@@ -49,12 +49,49 @@ struct TableGradient {
   /// Some value is infinite or NaN.
   bool overflowed = false;
 
+  void add(Contribution contribution);
   void clear();
 };
 
-/// Copies `gradients`, one for each output of `lookup`, to the tables that train. An output that no
-/// gradient reached has a null one. Throws with nothing changed.
-void keep_gradients(std::span<const Table> tables, const std::shared_ptr<const Lookup>& lookup,
-                    std::span<const Strided> gradients, std::span<TableGradient> kept);
+/// A copy of the gradient of a layout's outputs, in which each table's vectors are adjacent, which keeps them
+/// in cache during the update. The caller's gradient cannot be kept instead: it may share memory with a
+/// parameter's, which gradient scaling rewrites.
+class PackedGradient {
+ public:
+  explicit PackedGradient(std::shared_ptr<const Layout> layout);
+
+  /// Copies the gradient of each output that trains. An output that no gradient reached has a null one.
+  /// Throws for a table that trains but has no optimizer.
+  void fill(std::span<const Table> tables, std::span<const Strided> gradients);
+
+  const Layout& layout() const { return *layout_; }
+  float* values(size_t o) const { return values_.data() + slices_[o].start; }
+  bool filled(size_t o) const { return slices_[o].filled; }
+  bool overflowed(size_t o) const { return slices_[o].overflowed; }
+
+  /// What output `o` of `gradient` contributes, now or once it is filled.
+  static Contribution contribution(const std::shared_ptr<PackedGradient>& gradient, size_t o) {
+    return {gradient, &gradient->layout_->outputs()[o], gradient->values(o)};
+  }
+
+ private:
+  struct Slice {
+    size_t start = 0;
+    bool filled = false;
+    bool overflowed = false;
+  };
+
+  std::shared_ptr<const Layout> layout_;
+  std::vector<Slice> slices_;
+  size_t floats_ = 0;
+  Scratch<float> values_;
+};
+
+/// Throws if one step would train a table on more than kMaxBatch ids.
+void check_step_size(const Table& table, size_t ids);
+
+/// Adds the filled outputs of `gradient` to their tables'. Throws with nothing changed.
+void keep_gradients(std::span<const Table> tables, const std::shared_ptr<PackedGradient>& gradient,
+                    std::span<TableGradient> kept);
 
 }  // namespace hashbag

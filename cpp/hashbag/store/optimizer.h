@@ -22,6 +22,9 @@ struct Hyperparameters {
   /// Counts from 1; for Adam's bias correction.
   int64_t step = 1;
   double gradient_scale = 1;
+
+  /// Throws std::invalid_argument, naming the table and the field.
+  void validate(const std::string& table) const;
 };
 
 /// Owns the per-row state. The store must outlive it.
@@ -47,24 +50,52 @@ class Optimizer {
   std::vector<std::shared_ptr<Matrix>> states_;
 };
 
+/// Updates whose rows exist and whose coefficients are fixed, so that they can run at any time and in any
+/// order.
+class Updates {
+ public:
+  bool empty() const { return done_ == tasks_.size(); }
+  bool touches(uint32_t table) const { return !empty() && targets_[table].state != nullptr; }
+
+  /// Runs tasks until they have cost about `work`.
+  void run(size_t work = SIZE_MAX) noexcept;
+
+ private:
+  friend class Step;
+
+  struct Target {
+    Coefficients coefficients{};
+    std::shared_ptr<Matrix> state;
+  };
+
+  void run(std::span<const Plan::Task* const> tasks, size_t work) const noexcept;
+
+  Store* store_ = nullptr;
+  Algorithm algorithm_{};
+  std::vector<SharedPlan> plans_;
+  std::vector<Target> targets_;  ///< By table of the store.
+  std::vector<const Plan::Task*> tasks_;
+  size_t done_ = 0;
+};
+
 /// A step in two halves, so that several stores can take one together or not at all. Construction does all
-/// that can fail, and is undone unless `apply` follows.
+/// that can fail, and is undone unless it is applied.
 class Step {
  public:
   Step(Optimizer& optimizer, std::span<const Hyperparameters> settings);
-  void apply() noexcept;
+
+  void apply() noexcept { apply_urgent().run(); }
+
+  /// Returns the updates that the plans let wait. They must run before anything else touches their rows.
+  Updates apply_urgent() noexcept;
 
  private:
-  struct Target {
-    Coefficients coefficients{};
-    Matrix* state = nullptr;
-  };
-
   void insert_new_ids();
 
   Optimizer& optimizer_;
-  Plan plan_;
-  std::vector<Target> targets_;  ///< By table of the store.
+  Updates updates_;
+  std::vector<const Plan::Task*> urgent_;
+  size_t urgent_work_ = 0;
   std::vector<Insertion> insertions_;
   size_t unplaced_ = 0;
 };

@@ -13,13 +13,34 @@ namespace {
 struct Source {
   Deal::Hand hand;
   const Contribution* contribution;
+  const IdFilter* urgent;
 };
+
+/// Moves to the front, in order, the positions whose ids `filter` may hold, and counts them. The others keep
+/// their order too. `spare` has room for all.
+uint32_t bring_forward(std::span<uint32_t> positions, const Id* ids, const IdFilter& filter,
+                       uint32_t* spare) {
+  const auto holds = filter.tester();
+  uint32_t front = 0;
+  uint32_t back = 0;
+  for (const uint32_t position : positions) {
+    const uint32_t held = holds(ids[position]) ? 1 : 0;
+    positions[front] = spare[back] = position;
+    front += held;
+    back += 1 - held;
+  }
+  std::copy_n(spare, back, positions.begin() + front);
+  return front;
+}
 
 void group(const Source& source, Sieve& sieve, Plan::Part& part) {
   const Deal::Hand& hand = source.hand;
-  const uint32_t distinct = sieve.run(hand.ids, hand.count, part.starts);
+  const std::span<uint32_t> firsts = sieve.run(hand.ids, hand.count);
+  const auto distinct = static_cast<uint32_t>(firsts.size());
+  part.urgent =
+      source.urgent != nullptr ? bring_forward(firsts, hand.ids, *source.urgent, part.starts) : distinct;
+  sieve.group(part.starts);
 
-  const uint32_t* firsts = sieve.firsts();
   uint32_t unplaced = 0;
   for (uint32_t g = 0; g < distinct; ++g) {
     const Row row = part.rows[g] = hand.rows[firsts[g]];
@@ -39,38 +60,66 @@ void group(const Source& source, Sieve& sieve, Plan::Part& part) {
   }
 }
 
-}  // namespace
+/// Plans that were made together, and their memory.
+class Plans {
+ public:
+  explicit Plans(std::span<const PlanRequest> requests);
 
-Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradients,
-           std::span<const uint32_t> chosen)
-    : chosen_(chosen.begin(), chosen.end()) {
+  const Plan& operator[](size_t i) const { return plans_[i]; }
+
+ private:
+  void cut_tasks();
+  void cut_tasks(const Plan& plan, const Plan::Part& part, bool urgent, size_t target);
+
+  std::vector<Plan> plans_;
+  std::vector<Contribution> contributions_;
+  std::vector<Plan::Part> parts_;
+  std::vector<Plan::Task> tasks_;
+  Scratch<Id> ids_;
+  Scratch<Row> rows_;
+  Scratch<uint32_t> starts_;
+  Scratch<Term> terms_;
+};
+
+Plans::Plans(std::span<const PlanRequest> requests) {
   size_t total = 0;
-  erasures_.reserve(chosen.size());
-  for (const uint32_t t : chosen) {
-    total += gradients[t].ids;
-    erasures_.push_back(tables[t].erasures());
+  size_t contribution_count = 0;
+  for (const PlanRequest& request : requests) {
+    total += request.gradient->ids;
+    contribution_count += request.gradient->contributions.size();
   }
-
   const size_t part_ids = std::clamp<size_t>(total / 8, 4096, 65536);
+  const auto parts_of = [&](const TableGradient& gradient) {
+    return static_cast<uint32_t>(std::min<size_t>((gradient.ids + part_ids - 1) / part_ids, kMaxParts));
+  };
+  size_t part_count = 0;
+  for (const PlanRequest& request : requests) part_count += parts_of(*request.gradient);
+
   std::vector<Source> sources;
-  std::vector<Deal::Request> requests;
-  sources.reserve(chosen.size());
-  parts_.reserve(chosen.size());
-  for (const uint32_t t : chosen) {
-    const TableGradient& gradient = gradients[t];
-    if (gradient.ids == 0) continue;
-    const auto parts =
-        static_cast<uint32_t>(std::min<size_t>((gradient.ids + part_ids - 1) / part_ids, kMaxParts));
-    const Contribution& first = gradient.contributions.front();
-    if (parts == 1 && gradient.contributions.size() == 1 && first.output->erasures == tables[t].erasures()) {
-      sources.push_back({{first.output->id_count, first.output->ids, first.output->rows, nullptr}, &first});
+  std::vector<Deal::Request> deals;
+  sources.reserve(part_count);
+  parts_.resize(part_count);
+  plans_.reserve(requests.size());
+  contributions_.reserve(contribution_count);
+  for (const PlanRequest& request : requests) {
+    const std::vector<Contribution>& given = request.gradient->contributions;
+    const uint32_t parts = parts_of(*request.gradient);
+    plans_.push_back(
+        {.table = request.table,
+         .erasures = request.erasures,
+         .contributions = {contributions_.insert(contributions_.end(), given.begin(), given.end()),
+                           given.size()},
+         .parts = std::span(parts_).subspan(sources.size(), parts)});
+    if (parts == 0) continue;
+    const Output& first = *given.front().output;
+    if (parts == 1 && given.size() == 1 && first.erasures == request.erasures) {
+      sources.push_back({{first.id_count, first.ids, first.rows, nullptr}, given.data(), request.urgent});
     } else {
-      requests.push_back({&gradient, tables[t].erasures(), parts});
-      sources.resize(sources.size() + parts);
+      deals.push_back({request.gradient, request.erasures, parts});
+      sources.resize(sources.size() + parts, {{}, nullptr, request.urgent});
     }
-    parts_.resize(sources.size(), {.table = t});
   }
-  const Deal deal(requests);
+  const Deal deal(deals);
 
   ids_ = Scratch<Id>(total);
   rows_ = Scratch<Row>(total);
@@ -91,40 +140,71 @@ Plan::Plan(std::span<const Table> tables, std::span<const TableGradient> gradien
   parallel_for(parts_.size(), total / 2, [&](size_t p, int worker) {
     group(sources[p], sieves[static_cast<size_t>(worker)], parts_[p]);
   });
-  cut_tasks(tables);
+  cut_tasks();
 }
 
-void Plan::cut_tasks(std::span<const Table> tables) {
-  // A row's update costs about as much as adding four terms.
-  const auto cost = [&](const Part& part, uint32_t rows) {
-    return (part.starts[rows] + size_t{4} * rows) * vector_cost(tables[part.table].dim()) / 2;
-  };
-  for (const Part& part : parts_) work_ += cost(part, part.distinct);
-  const size_t target = std::clamp<size_t>(work_ / 32, 512, 16384);
-  tasks_.reserve(parts_.size() + work_ / target);
-  for (const Part& part : parts_) {
-    const size_t whole = cost(part, part.distinct);
-    const size_t pieces = (whole + target - 1) / target;
-    uint32_t begin = 0;
-    for (size_t p = 1; p <= pieces; ++p) {
-      const auto early = [&](const uint32_t& start) {
-        return cost(part, static_cast<uint32_t>(&start - part.starts)) < whole * p / pieces;
-      };
-      const uint32_t* last = part.starts + part.distinct;
-      if (p < pieces) last = std::partition_point<const uint32_t*>(part.starts + begin, last, early);
-      const auto end = static_cast<uint32_t>(last - part.starts);
-      if (end == begin) continue;
-      tasks_.push_back(
-          {part.table,
-           {tables[part.table].dim(), end - begin, part.rows + begin, part.starts + begin, part.terms}});
-      begin = end;
+uint32_t dim_of(const Plan& plan) { return plan.contributions.front().output->dim; }
+
+/// Of a part's first `rows` rows. A row's update costs about as much as adding four terms.
+size_t cost(const Plan& plan, const Plan::Part& part, uint32_t rows) {
+  return (part.starts[rows] + size_t{4} * rows) * vector_cost(dim_of(plan)) / 2;
+}
+
+void Plans::cut_tasks() {
+  size_t work = 0;
+  for (const Plan& plan : plans_) {
+    for (const Plan::Part& part : plan.parts) work += cost(plan, part, part.distinct);
+  }
+  const size_t target = std::clamp<size_t>(work / 32, 512, 16384);
+  tasks_.reserve(2 * parts_.size() + work / target);  // never outgrown, so that the spans hold
+  for (Plan& plan : plans_) {
+    const size_t first = tasks_.size();
+    for (const Plan::Part& part : plan.parts) {
+      for (const bool urgent : {true, false}) cut_tasks(plan, part, urgent, target);
     }
+    plan.tasks = std::span(tasks_).subspan(first);
   }
 }
 
-bool Plan::serves(std::span<const Table> tables, std::span<const uint32_t> chosen) const {
-  return std::ranges::equal(chosen, chosen_) &&
-         std::ranges::equal(chosen, erasures_, {}, [&](uint32_t t) { return tables[t].erasures(); });
+void Plans::cut_tasks(const Plan& plan, const Plan::Part& part, bool urgent, size_t target) {
+  uint32_t begin = urgent ? 0 : part.urgent;
+  const uint32_t last = urgent ? part.urgent : part.distinct;
+  const size_t before = cost(plan, part, begin);
+  const size_t whole = cost(plan, part, last) - before;
+  const size_t pieces = (whole + target - 1) / target;
+  for (size_t p = 1; p <= pieces; ++p) {
+    const auto early = [&](const uint32_t& start) {
+      return cost(plan, part, static_cast<uint32_t>(&start - part.starts)) < before + whole * p / pieces;
+    };
+    const uint32_t* stop = part.starts + last;
+    if (p < pieces) stop = std::partition_point<const uint32_t*>(part.starts + begin, stop, early);
+    const auto end = static_cast<uint32_t>(stop - part.starts);
+    if (end == begin) continue;
+    tasks_.push_back({plan.table,
+                      urgent,
+                      whole / pieces,
+                      {dim_of(plan), end - begin, part.rows + begin, part.starts + begin, part.terms}});
+    begin = end;
+  }
+}
+
+}  // namespace
+
+bool Plan::serves(const TableGradient& gradient, uint64_t erasures_now) const {
+  return erasures == erasures_now && std::ranges::equal(contributions, gradient.contributions,
+                                                        [](const Contribution& a, const Contribution& b) {
+                                                          return a.output == b.output &&
+                                                                 a.values == b.values && a.scale == b.scale;
+                                                        });
+}
+
+std::vector<SharedPlan> make_plans(std::span<const PlanRequest> requests) {
+  std::vector<SharedPlan> shared;
+  if (requests.empty()) return shared;
+  const auto plans = std::make_shared<const Plans>(requests);
+  shared.reserve(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) shared.emplace_back(plans, &(*plans)[i]);
+  return shared;
 }
 
 }  // namespace hashbag

@@ -5,18 +5,31 @@
 // number of threads, so neither does any result.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
+#include "hashbag/cpu/filter.h"
 #include "hashbag/store/gradients.h"
 
 namespace hashbag {
 
-class Plan {
- public:
+struct PlanRequest {
+  uint32_t table;
+  /// Its values are not read, so they may still be to come.
+  const TableGradient* gradient;
+  /// The table's count. Rows that were found at another count are looked for again.
+  uint64_t erasures;
+  /// The ids whose update cannot wait; null for all.
+  const IdFilter* urgent = nullptr;
+};
+
+/// The plan of one table.
+struct Plan {
   struct Part {
-    uint32_t table = 0;
     uint32_t distinct = 0;
+    /// The first so many cannot wait.
+    uint32_t urgent = 0;
     /// Rows that are kNoRow: the id was absent at its lookup, or may have lost its row since.
     uint32_t unplaced = 0;
     Id* ids = nullptr;  ///< Filled in only if some are unplaced.
@@ -28,33 +41,25 @@ class Plan {
   /// Some rows of one part: the unit of parallel work.
   struct Task {
     uint32_t table;
+    bool urgent;
+    size_t work;
     RowRange rows;
   };
 
-  /// Plans the tables `chosen`, in that order.
-  Plan(std::span<const Table> tables, std::span<const TableGradient> gradients,
-       std::span<const uint32_t> chosen);
+  /// Whether this is the plan of `gradient`, in a table with this count of erasures.
+  bool serves(const TableGradient& gradient, uint64_t erasures_now) const;
 
-  /// Whether this is still the plan of `chosen`, given that their gradients have not changed.
-  bool serves(std::span<const Table> tables, std::span<const uint32_t> chosen) const;
-
-  /// Each table's parts are consecutive.
-  const std::vector<Part>& parts() const { return parts_; }
-  const std::vector<Task>& tasks() const { return tasks_; }
-  size_t work() const { return work_; }
-
- private:
-  void cut_tasks(std::span<const Table> tables);
-
-  std::vector<uint32_t> chosen_;
-  std::vector<uint64_t> erasures_;
-  std::vector<Part> parts_;
-  std::vector<Task> tasks_;
-  size_t work_ = 0;
-  Scratch<Id> ids_;
-  Scratch<Row> rows_;
-  Scratch<uint32_t> starts_;
-  Scratch<Term> terms_;
+  uint32_t table = 0;
+  uint64_t erasures = 0;
+  std::span<const Contribution> contributions{};
+  std::span<const Part> parts{};
+  std::span<const Task> tasks{};
 };
+
+/// It keeps its gradients alive.
+using SharedPlan = std::shared_ptr<const Plan>;
+
+/// One plan for each request.
+std::vector<SharedPlan> make_plans(std::span<const PlanRequest> requests);
 
 }  // namespace hashbag

@@ -5,19 +5,25 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
+#include "hashbag/store/lookup.h"
 #include "hashbag/store/plan.h"
 
 namespace hashbag {
+
+/// Where a lookup's gradient will be kept, and the plans of a step on that gradient alone.
+struct Forecast {
+  std::shared_ptr<PackedGradient> gradient;
+  std::vector<SharedPlan> plans;
+};
 
 class Store {
  public:
   explicit Store(std::vector<TableConfig> configs, uint64_t seed = 0);
   /// Copies the tables' rows, but no gradient.
-  Store(const Store& other) : tables_(other.tables_), gradients_(tables_.size()) {}
+  Store(const Store& other) : tables_(other.tables_), gradients_(tables_.size()), plans_(tables_.size()) {}
   ~Store();
 
   std::span<const Table> tables() const { return tables_; }
@@ -29,12 +35,17 @@ class Store {
 
   /// Never changes a table.
   std::shared_ptr<Lookup> lookup(const Wiring& wiring, const Batch& batch, LookupOptions options) const {
-    return std::make_shared<Lookup>(tables_, wiring, batch, options);
+    auto done = std::make_shared<Lookup>(tables_, wiring, batch, options);
+    done->run(tables_, options.training);
+    return done;
   }
 
-  /// Keeps the gradient of each of a lookup's outputs for the next step; see keep_gradients.
-  void backward(const std::shared_ptr<const Lookup>& lookup, std::span<const Strided> gradients);
+  /// Keeps a copy of the gradient of each of a lookup's outputs for the next step. An output that no gradient
+  /// reached has a null one. Throws with nothing changed.
+  void backward(const std::shared_ptr<const Lookup>& lookup, std::span<const Strided> gradients,
+                Forecast forecast = {});
 
+  TableGradient& gradient(size_t t) { return gradients_.at(t); }
   std::span<const TableGradient> gradients() const { return gradients_; }
   void drop_gradient(size_t t);
   void scale_gradients(float scale);
@@ -42,13 +53,26 @@ class Store {
   /// The squared norm of all rows' summed gradients, each table's times its scale.
   double squared_gradient_norm(std::span<const float> scales);
 
-  /// The plan of the tables `chosen`, for their update.
-  Plan take_plan(std::span<const uint32_t> chosen);
+  /// Leaves a plan for its table's next step, which uses it if the gradient turns out to be the plan's.
+  void offer(SharedPlan plan) { plans_[plan->table] = std::move(plan); }
+  bool holds_plan(size_t t) const { return plans_[t] != nullptr; }
+  /// One that serves the gradient as it is now.
+  bool has_plan(size_t t) const {
+    return plans_[t] && plans_[t]->serves(gradients_[t], tables_[t].erasures());
+  }
+  void drop_plan(size_t t) { plans_[t].reset(); }
+
+  /// The plans of the tables `chosen`, for their update.
+  std::vector<SharedPlan> take_plans(std::span<const uint32_t> chosen);
 
  private:
   std::vector<Table> tables_;
   std::vector<TableGradient> gradients_;
-  std::optional<Plan> plan_;  ///< Left by the norms, since a step usually follows them.
+  std::vector<SharedPlan> plans_;
 };
+
+/// Plans the step of a lookup whose rows have been found, for the tables that are not `frozen`. It reads no
+/// table, so any thread can run it.
+Forecast forecast(const std::shared_ptr<const Lookup>& lookup, const std::vector<bool>& frozen);
 
 }  // namespace hashbag

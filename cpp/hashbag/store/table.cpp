@@ -5,7 +5,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "hashbag/core/errors.h"
 #include "hashbag/cpu/kernels.h"
 #include "hashbag/cpu/parallel.h"
 #include "hashbag/cpu/sort.h"
@@ -27,14 +26,14 @@ TableConfig completed(TableConfig config) {
 
 Table::Table(TableConfig config, uint64_t seed)
     : config_(completed(std::move(config))),
-      initial_{hash_text(config_.name, seed), config_.init_min, config_.init_max},
+      initial_{hash_text(config_.name, config_.seed.value_or(seed)), config_.init_min, config_.init_max},
       weights_(static_cast<uint32_t>(config_.dim)),
-      size_(static_cast<size_t>(config_.hash_size.value_or(0))) {
+      size_(config_.own_keys()) {
   weights_.grow(size_ + 1);
   parallel_ranges(size_, kGrain, [&](size_t begin, size_t end) {
     std::array<Id, kGrain> keys{};
     std::array<Row, kGrain> rows{};
-    std::iota(keys.begin(), keys.end(), static_cast<Id>(begin));
+    for (size_t place = begin; place < end; ++place) keys[place - begin] = config_.key_at(place);
     std::iota(rows.begin(), rows.end(), static_cast<Row>(begin + 1));
     kernels().initialize(initial_, keys.data(), rows.data(), end - begin, weights_.data(), dim());
   });
@@ -53,7 +52,7 @@ TableStats Table::stats() const {
 
 void Table::ids(Id* out) const {
   if (config_.hash_size) {
-    std::iota(out, out + size_, Id{0});
+    for (size_t place = 0; place < size_; ++place) out[place] = config_.key_at(place);
     return;
   }
   index_.for_each([next = out](Id id, Row /*row*/) mutable { *next++ = id; });
@@ -63,8 +62,33 @@ void Table::ids(Id* out) const {
 bool Table::find(std::span<const Id> ids, Row* rows) const {
   if (!config_.hash_size) return kernels().find(index_.view(), ids.data(), ids.size(), rows);
   const int64_t hash_size = *config_.hash_size;
-  for (size_t i = 0; i < ids.size(); ++i) rows[i] = static_cast<Row>(fold(ids[i], hash_size) + 1);
+  const Shards shards = config_.shards;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Id key = fold(ids[i], hash_size);
+    rows[i] = static_cast<Row>(shards.count > 1 ? shards.place_of(key) : static_cast<uint64_t>(key)) + 1;
+  }
   return false;
+}
+
+bool Table::find_absent(std::span<const Id> ids, Row* rows) const {
+  bool absent = false;
+  for (size_t begin = 0; begin < ids.size(); begin += kGrain) {
+    const auto block = static_cast<uint32_t>(std::min(kGrain, ids.size() - begin));
+    Row* const known = rows + begin;
+    if (std::count(known, known + block, kNoRow) == 0) continue;
+    std::array<uint32_t, kGrain> positions;
+    std::array<Id, kGrain> open;
+    std::array<Row, kGrain> found;
+    size_t count = 0;
+    for (uint32_t i = 0; i < block; ++i) {
+      positions[count] = i;
+      open[count] = ids[begin + i];
+      count += known[i] == kNoRow ? 1 : 0;
+    }
+    absent |= find({open.data(), count}, found.data());
+    for (size_t k = 0; k < count; ++k) known[positions[k]] = found[k];
+  }
+  return absent;
 }
 
 void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const {
@@ -91,7 +115,7 @@ void Table::erase(std::span<const Id> ids) {
   if (config_.hash_size) {
     for (const Id id : ids) {
       const Id key = fold(id, *config_.hash_size);
-      const auto row = static_cast<Row>(key + 1);
+      const auto row = static_cast<Row>(config_.shards.place_of(key) + 1);
       kernels().initialize(initial_, &key, &row, 1, weights_.data(), dim());
       clear_state(row);
     }
@@ -118,11 +142,7 @@ bool Table::has_optimizer() const {
 }
 
 Row Table::add(Id id, uint64_t limit) {
-  if (size_ >= limit) {
-    reject<TableFullError>("table \"", config_.name, "\" is full: new ids would take it past ",
-                           config_.max_rows ? "max_rows=" : "the limit of ", limit,
-                           " rows. Raise max_rows, erase ids, or use hash_size");
-  }
+  if (size_ >= limit) config_.reject_full();
   if (free_ == kNoRow) {
     weights_.grow(weights_.rows() + 1);
     const auto row = static_cast<Row>(weights_.rows() - 1);

@@ -29,7 +29,6 @@ class Table {
   const TableConfig& config() const { return config_; }
   uint32_t dim() const { return weights_.width(); }
   size_t size() const { return size_; }
-  uint64_t max_rows() const { return config_.max_rows ? static_cast<uint64_t>(*config_.max_rows) : kMaxRows; }
   TableStats stats() const;
 
   /// Writes the `size()` ids in rising order.
@@ -52,6 +51,8 @@ class Table {
 
   /// Writes each id's row or kNoRow, on the caller's thread, and returns whether any was absent.
   bool find(std::span<const Id> ids, Row* rows) const;
+  /// The same for those of `rows` that are kNoRow.
+  bool find_absent(std::span<const Id> ids, Row* rows) const;
 
   /// Makes zeroed per-row state that follows this table's erasures for as long as the caller holds it.
   std::shared_ptr<Matrix> new_state(uint32_t width);

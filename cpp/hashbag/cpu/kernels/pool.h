@@ -3,6 +3,7 @@
 
 #include "hashbag/cpu/kernels.h"
 #include "hashbag/cpu/kernels/shape.h"
+#include "hashbag/cpu/kernels/wide.h"
 
 namespace hashbag::HASHBAG_VARIANT {
 
@@ -26,19 +27,19 @@ struct RowReader {
   }
 
   HASHBAG_SHARED void prefetch(uint32_t i) const {
-    S::prefetch(range.table + range.rows[i] * shape.dim(), shape.dim());
+    S::prefetch(range.table + range.rows[i] * range.pitch, shape.dim());
   }
 
   /// Calls `body(part, values)` for each vector of the row at position `i`.
   template <typename Body>
   HASHBAG_SHARED void read(uint32_t i, const Body& body) const {
     prefetch(least(i + shape.lookahead(), last));
-    if (kInitial && range.rows[i] == kNoRow) {
+    if (kInitial && range.rows[i] == kNoRow && range.initial != nullptr) {
       const InitialValues initial = *range.initial;
       const uint64_t key = initial.row_key(range.ids[i]);
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, initial_part(initial, key, part)); });
     } else {
-      const float* row = range.table + range.rows[i] * shape.dim();
+      const float* row = range.table + range.rows[i] * range.pitch;
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, part.load(row)); });
     }
   }
@@ -51,7 +52,10 @@ __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* o
   const auto prefetch_out = [&](uint32_t bag) HASHBAG_INLINE_LAMBDA {
     S::prefetch(out + least(bag + shape.lookahead() / 2, range.end_bag - 1) * stride, shape.dim());
   };
-  if (range.weights == nullptr && range.bags.offsets == nullptr && range.bags.length == 1) {
+  const bool mean = range.mean_over != nullptr;
+  const Bags whole = mean ? *range.mean_over : Bags{};
+  const auto single = [](Bags of) HASHBAG_INLINE_LAMBDA { return of.offsets == nullptr && of.length == 1; };
+  if (range.weights == nullptr && single(range.bags) && single(whole)) {
     for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
       prefetch_out(bag);
       reader.read(
@@ -64,7 +68,6 @@ __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* o
   uint32_t i = range.bags.begin(range.first_bag);
   for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
     const uint32_t end = range.bags.begin(bag + 1);
-    const uint32_t length = end - i;
     prefetch_out(bag);
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] = Vec{}; });
     for (; i < end; ++i) {
@@ -72,7 +75,7 @@ __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* o
       reader.read(i, [&](auto part, Vec values)
                          HASHBAG_INLINE_LAMBDA { sum[part.index] += kWeighted ? values * weight : values; });
     }
-    if (range.mean && length > 1) {
+    if (const uint32_t length = mean ? whole.length_of(bag) : 1; length > 1) {
       const auto divisor = static_cast<float>(length);
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] /= divisor; });
     }
@@ -92,13 +95,51 @@ inline void pool(const BagRange& range, float* out, size_t stride) {
   });
 }
 
+template <bool kGeneral, typename S>
+__attribute__((noinline)) void pool_wide(S shape, const BagRange& bags, const double* begun, double* sums,
+                                         float* out) {
+  const RowReader<S, kGeneral> reader(shape, bags);
+  const BagRange& range = reader.range;
+  const size_t pitch = whole_lines(shape.dim());
+  Wide sum[sizeof(typename S::Values) / sizeof(Vec)];
+  uint32_t i = range.bags.begin(range.first_bag);
+  for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
+      sum[part.index] = begun != nullptr ? Wide::load(begun + bag * pitch + part.index * kLanes) : Wide{};
+    });
+    for (const uint32_t end = range.bags.begin(bag + 1); i < end; ++i) {
+      const float weight = kGeneral && range.weights != nullptr ? range.weights[i] : 1.0F;
+      reader.read(i, [&](auto part, Vec values)
+                         HASHBAG_INLINE_LAMBDA { sum[part.index].add(kGeneral ? values * weight : values); });
+    }
+    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
+      if (sums != nullptr) {
+        sum[part.index].store(sums + bag * pitch + part.index * kLanes);
+      } else {
+        part.store(out + bag * shape.dim(), sum[part.index].rounded());
+      }
+    });
+  }
+}
+
+inline void pool_precisely(const BagRange& range, const double* begun, double* sums, float* out) {
+  with_shape(range.dim, [&](auto shape) {
+    if (range.initial != nullptr || range.weights != nullptr) {
+      pool_wide<true>(shape, range, begun, sums, out);
+    } else {
+      pool_wide<false>(shape, range, begun, sums, out);
+    }
+  });
+}
+
 template <bool kInitial>
 void dot_rows(const BagRange& range, const float* gradient, size_t stride, float* out) {
   const RowReader<Shape<0, false>, kInitial> reader({range.dim}, range);
   for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
     const uint32_t begin = range.bags.begin(bag);
     const uint32_t end = range.bags.begin(bag + 1);
-    const float divisor = range.mean ? static_cast<float>(end - begin) : 1.0F;
+    const float divisor =
+        range.mean_over != nullptr ? static_cast<float>(range.mean_over->length_of(bag)) : 1.0F;
     for (uint32_t i = begin; i < end; ++i) {
       Vec dot{};
       reader.read(i, [&](auto part, Vec values)

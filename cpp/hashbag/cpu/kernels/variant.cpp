@@ -11,6 +11,7 @@ const Kernels kKernels = {
     .name = HASHBAG_VARIANT_NAME,
     .find = find,
     .pool = pool,
+    .pool_precisely = pool_precisely,
     .weight_gradients = weight_gradients,
     .pack = pack,
     .initialize = initialize,

@@ -1,0 +1,129 @@
+// Where a batch's bags lie, and where their vectors go, for each output of a lookup.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "hashbag/cpu/kernels.h"
+#include "hashbag/cpu/parallel.h"
+#include "hashbag/store/batch.h"
+#include "hashbag/store/table.h"
+
+namespace hashbag {
+
+/// Which key of a batch feeds each output. There is one output for each feature of each table, in order.
+struct Wiring {
+  struct Wire {
+    uint32_t table;
+    uint32_t key;
+  };
+
+  /// Wires `tables`, which are a store's from number `first_table` on. Throws std::invalid_argument for a
+  /// feature that `keys` lacks or holds twice.
+  Wiring(std::span<const Table> tables, std::vector<std::string> keys, uint32_t first_table = 0);
+
+  std::vector<std::string> keys;
+  std::vector<Wire> wires;
+};
+
+/// A matrix of floats with a gap between its rows.
+struct Strided {
+  const float* data = nullptr;
+  size_t stride = 0;
+};
+
+/// One feature's read of one table.
+struct Output {
+  uint32_t table = 0;
+  uint32_t dim = 0;
+  uint32_t bag_count = 0;
+  uint32_t id_count = 0;
+  Bags bags{};
+  bool mean = false;
+  size_t offset = 0;    ///< Of its first vector among the values.
+  size_t stride = 0;    ///< From one of its vectors to the next.
+  size_t first_id = 0;  ///< Within the batch.
+  const Id* ids = nullptr;
+  const float* weights = nullptr;
+
+  /// Unseen ids read as their initial values, and a gradient is kept.
+  bool trains = false;
+
+  // The rest is a Lookup's.
+  Row* rows = nullptr;
+  bool found = false;     ///< `rows` is filled in,
+  uint64_t erasures = 0;  ///< as of this count of the table's.
+  uint64_t version = 0;
+};
+
+/// Some bags of one output: the unit of parallel work. Narrow outputs go together, so that threads do not
+/// write to the same cache lines.
+struct Tile {
+  uint32_t first_output;
+  uint32_t end_output;
+  uint32_t first_bag;
+  uint32_t end_bag;
+};
+
+/// Reads the tables' configurations only. Its outputs point into the batch.
+class Layout {
+ public:
+  /// Pooled: a matrix of `samples()` rows in which the outputs lie side by side. Otherwise each id is a bag
+  /// of its own, and one output follows another.
+  Layout(std::span<const Table> tables, const Wiring& wiring, const Batch& batch, bool pooled);
+
+  /// Lays the vectors of `outputs` one after another, each output from the start of a cache line.
+  explicit Layout(std::vector<Output> outputs);
+
+  /// Each output's part of a gradient that has the shape of the pooled values.
+  std::vector<Strided> split(Strided pooled) const;
+
+  bool pooled() const { return pooled_; }
+  uint32_t samples() const { return shape_ ? shape_->samples() : 0; }
+  size_t width() const { return width_; }
+  size_t floats() const { return floats_; }
+  size_t batch_ids() const { return batch_ids_; }
+  /// The ids of all outputs.
+  size_t ids() const { return ids_; }
+  size_t work() const { return work_; }
+  const std::vector<Output>& outputs() const { return outputs_; }
+  const std::vector<Tile>& tiles() const { return tiles_; }
+
+  /// Calls `body(o, first_bag, end_bag)` in parallel, for all bags of all outputs.
+  template <typename Body>
+  void for_each_tile(size_t work, const Body& body) const {
+    parallel_for(tiles_.size(), work, [&](size_t t, int) {
+      const Tile& tile = tiles_[t];
+      for (uint32_t o = tile.first_output; o < tile.end_output; ++o) body(o, tile.first_bag, tile.end_bag);
+    });
+  }
+
+  /// Writes the gradient of each of the batch's per-id weights. `rows_of(o)` says where the rows that output
+  /// `o` read are; its bounds are ignored.
+  void weight_gradients(std::span<const Strided> gradients, const std::function<BagRange(uint32_t)>& rows_of,
+                        float* out) const;
+
+ protected:
+  std::vector<Output> outputs_;
+
+ private:
+  void place_vectors();
+  void cut_tiles();
+
+  std::optional<BatchShape> shape_;
+  bool pooled_ = false;
+  size_t batch_ids_ = 0;
+  size_t ids_ = 0;
+  size_t width_ = 0;
+  size_t floats_ = 0;
+  size_t work_ = 0;
+  std::vector<Tile> tiles_;
+};
+
+/// The cost of reading or writing one vector, in units of about one cache miss.
+inline size_t vector_cost(uint32_t dim) { return 1 + dim / 32; }
+
+}  // namespace hashbag
