@@ -6,6 +6,11 @@ import torch  # noqa: F401
 from hashbag import optim
 from hashbag._engine import TableFullError, simd, simd_variants
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from hashbag.pipeline.prefetch import prefetch
+from hashbag.ranks.distribute import dismiss, distribute
+from hashbag.ranks.job import trainer_group
+from hashbag.ranks.serve import serve
+from hashbag.ranks.stats import stats
 from hashbag.tables.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from hashbag.tables.handle import Table
 from hashbag.tables.modules import EmbeddingBagCollection, EmbeddingCollection
@@ -22,7 +27,13 @@ __all__ = [
     "PoolingType",
     "Table",
     "TableFullError",
+    "dismiss",
+    "distribute",
     "optim",
+    "prefetch",
+    "serve",
     "simd",
     "simd_variants",
+    "stats",
+    "trainer_group",
 ]

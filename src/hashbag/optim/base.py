@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hashbag import _engine
+from hashbag.optim.parts import LocalParts, Selection, ShardedParts
+from hashbag.optim.signal import SharedSignal
 from hashbag.optim.state import StateLayout
-from hashbag.tables.arrays import floats, from_dlpack, integers
-from hashbag.tables.collection import groups_in
+from hashbag.tables.collection import groups_in, world_of
 from hashbag.tables.group import TableGroup
 from hashbag.tables.sentinel import watched_scalar
-
-Selection = list[tuple[TableGroup, list[int]]]
 
 _SCALED_BY_TORCH = (
     "the model's gradients were scaled after backward(), as torch.nn.utils.clip_grad_norm_ does, but that "
@@ -53,17 +52,22 @@ class TableOptimizer(torch.optim.Optimizer):
     def _attach(self, selection: Selection, model_groups: list[TableGroup]) -> None:
         self._selection = selection
         self._model_groups = model_groups
+        self._world = world_of(group for group, _ in selection)
         self._parts = self._new_parts()
         self._count = 0
         self._signal, self._signal_tensor = watched_scalar(1.0)
+        if self._world is not None:
+            self._signal_tensor = SharedSignal.of(self._signal_tensor, self._agree_on_overflow)
         self.param_groups[0]["params"][0].grad = self._signal_tensor
         for group, _ in selection:
             group.optimizers.add(self)
         for group in model_groups:
             group.siblings.update(other for other in model_groups if other is not group)
 
-    def _new_parts(self) -> list[_engine.Optimizer]:
-        return [_engine.Optimizer(group.store, self._algorithm, chosen) for group, chosen in self._selection]
+    def _new_parts(self) -> LocalParts | ShardedParts:
+        if self._world is None:
+            return LocalParts(self._selection, self._algorithm)
+        return ShardedParts(self._selection, self._algorithm, self._world)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_selection"):
@@ -107,7 +111,7 @@ class TableOptimizer(torch.optim.Optimizer):
         found_inf = getattr(self, "found_inf", None)  # GradScaler sets this and grad_scale around a step
         if found_inf is None:
             if scale != 1:
-                raise RuntimeError(f"{_SCALED_BY_TORCH}. After unscale_, step through the GradScaler")
+                self._fail(RuntimeError(f"{_SCALED_BY_TORCH}. After unscale_, step through the GradScaler"))
         elif found_inf.item():
             self.zero_grad()
             return
@@ -115,19 +119,25 @@ class TableOptimizer(torch.optim.Optimizer):
             scale /= float(grad_scale)
         for group, _ in self._selection:
             if group.sentinel.scaled(scale) and group.store.has_gradient():
-                raise RuntimeError(_SCALED_BY_TORCH)
+                self._fail(RuntimeError(_SCALED_BY_TORCH))
 
-        self._count += _engine.step(self._parts, self.param_groups, self._count + 1, scale)
+        self._count += self._parts.step(self.param_groups, self._count + 1, scale)
         self._signal[0] = 1.0
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients of this optimizer's tables."""
-        for part in self._parts:
-            part.drop_gradients()
+        self._parts.drop_gradients()
         self._signal[0] = 1.0
 
     def reset_signal(self) -> None:
-        self._signal[0] = math.inf if any(part.overflowed() for part in self._parts) else 1.0
+        self._signal[0] = math.inf if self._parts.overflowed() else 1.0
+
+    def _agree_on_overflow(self) -> None:
+        if self._world and any(self._world.vote("GradScaler's check", not math.isfinite(self._signal[0]))):
+            self._signal[0] = math.inf
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self._selection[0][0].fail(error)
 
     def unscale_factors(self, group: TableGroup) -> dict[int, float]:
         # An optimizer that is no longer used may still be alive; it must not speak for its tables.
@@ -138,29 +148,30 @@ class TableOptimizer(torch.optim.Optimizer):
         # Without a scaler, an overflow spoils only its own rows.
         return self._signal[0] if math.isfinite(self._signal[0]) else 1.0
 
+    def _tables(self) -> list[tuple[TableGroup, int]]:
+        return [(group, table) for group, chosen in self._selection for table in chosen]
+
     def _export(self) -> list[dict[str, Any]]:
         entries = []
-        for (group, chosen), part in zip(self._selection, self._parts, strict=True):
-            for position, table in enumerate(chosen):
-                entry: dict[str, Any] = {"step": self._count}
-                if self._layout.names:
-                    ids = entry["ids"] = group.ids(table)
-                    matrix = from_dlpack(part.read_state(position, integers(ids, "ids")))
-                    entry.update(self._layout.split(matrix, group.specs[table].dim))
-                entries.append(entry)
+        for position, (group, table) in enumerate(self._tables()):
+            entry: dict[str, Any] = {"step": self._count}
+            if self._layout.names:
+                ids = entry["ids"] = group.ids(table)
+                entry.update(
+                    self._layout.split(self._parts.read_state(position, ids), group.specs[table].dim)
+                )
+            entries.append(entry)
         return entries
 
     def _import(self, entries: list[dict[str, Any]]) -> None:
-        rest = iter(entries)
-        by_group = [
-            [self._layout.checked(next(rest), g.specs[t]) for t in chosen] for g, chosen in self._selection
-        ]
+        try:
+            for entry, (group, table) in zip(entries, self._tables(), strict=True):
+                self._layout.check(entry, group.specs[table])
+        except Exception as error:
+            self._fail(error)
         parts = self._new_parts()
-        for part, saved in zip(parts, by_group, strict=True) if self._layout.names else ():
-            part.write_state(
-                [integers(entry["ids"].cpu(), "ids") for entry in saved],
-                [floats(self._layout.join(entry), "state", 2) for entry in saved],
-            )
+        if self._layout.names:
+            parts.write_state([(entry["ids"].cpu(), self._layout.join(entry)) for entry in entries])
         self._parts = parts
         self._count = int(entries[0]["step"])
 
@@ -178,11 +189,15 @@ class TableOptimizer(torch.optim.Optimizer):
         names = [group["table"] for group in self.param_groups]
         saved = {group.get("table"): group for group in state_dict["param_groups"]}
         if set(saved) != set(names):
-            raise ValueError(f"this optimizer has the tables {names}, but the saved one had {list(saved)}")
+            self._fail(
+                ValueError(f"this optimizer has the tables {names}, but the saved one had {list(saved)}")
+            )
         self._import([state_dict["state"].get(saved[name]["params"][0], {}) for name in names])
         super().load_state_dict({"state": {}, "param_groups": [saved[name] for name in names]})
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._world is not None:
+            raise RuntimeError("an optimizer of sharded tables cannot be copied or pickled; use state_dict()")
         return {**super().__getstate__(), "tables": (self._selection, self._model_groups, self._export())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -5,7 +5,8 @@ import math
 import torch
 from torch._compile import _disable_dynamo
 
-from hashbag.tables.collection import groups_in
+from hashbag.tables.collection import groups_in, world_of
+from hashbag.tables.group import TableGroup
 
 
 @_disable_dynamo
@@ -24,11 +25,13 @@ def clip_grad_norm_(
     sentinels = {id(group.sentinel.parameter) for group in groups}
     dense = [p for p in model.parameters() if id(p) not in sentinels]
     squares = float(torch.nn.utils.get_total_norm([p.grad for p in dense if p.grad is not None])) ** 2
-    for group in groups:
-        factors: dict[int, float] = {}
-        for optimizer in group.optimizers:
-            factors.update(optimizer.unscale_factors(group))
-        squares += group.store.squared_gradient_norm([factors.get(t, 1.0) for t in range(len(group.specs))])
+    if world := world_of(groups):
+        tables = [table for group in groups for table in group.store.tables]
+        squares += world.squared_norm(
+            tables, [factor for group in groups for factor in _unscale_factors(group)]
+        )
+    else:
+        squares += sum(group.store.squared_gradient_norm(_unscale_factors(group)) for group in groups)
 
     norm = torch.tensor(math.sqrt(squares), dtype=torch.float32)
     if error_if_nonfinite and not norm.isfinite():
@@ -42,3 +45,10 @@ def clip_grad_norm_(
     for group in groups:
         group.store.scale_gradients(scale)
     return norm
+
+
+def _unscale_factors(group: TableGroup) -> list[float]:
+    factors: dict[int, float] = {}
+    for optimizer in group.optimizers:
+        factors.update(optimizer.unscale_factors(group))
+    return [factors.get(table, 1.0) for table in range(len(group.specs))]

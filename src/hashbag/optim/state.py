@@ -27,7 +27,7 @@ class StateLayout(NamedTuple):
     def join(self, entry: Mapping[str, Any]) -> Tensor:
         return torch.column_stack([entry[name].cpu() for name in self.names])
 
-    def checked(self, entry: Mapping[str, Any], spec: TableSpec) -> Mapping[str, Any]:
+    def check(self, entry: Mapping[str, Any], spec: TableSpec) -> None:
         """Raises unless `entry` is one table's saved state in this layout."""
         wanted = {"step", "ids", *self.names} if self.names else {"step"}
         if set(entry) != wanted:
@@ -42,4 +42,3 @@ class StateLayout(NamedTuple):
                 raise ValueError(
                     f'table "{spec.name}": "{name}" should have shape {shape}, not {tuple(entry[name].shape)}'
                 )
-        return entry

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from hashbag.tables.config import specify
 from hashbag.tables.group import TableGroup
 from hashbag.tables.handle import Table
 from hashbag.tables.lookup import lookup
+
+if TYPE_CHECKING:
+    from hashbag.ranks.world import World
 
 Device = torch.device | str | None
 Self = TypeVar("Self", bound="Collection")
@@ -32,6 +35,8 @@ class Collection(torch.nn.Module):
             raise ValueError("a collection needs at least one table")
         self.sentinel = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
         self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel)
+        if torch.device(device or "cpu").type != "meta" and not any(spec.remote for spec in specs):
+            _ = self._group.store
         self._indices = {spec.name: index for index, spec in enumerate(specs)}
 
         readers = collections.Counter(feature for spec in specs for feature in spec.features)
@@ -139,6 +144,16 @@ def groups_in(model: torch.nn.Module) -> list[TableGroup]:
         if count > 1:
             raise ValueError(f'two tables in the model are named "{name}"')
     return groups
+
+
+def world_of(groups: Iterable[TableGroup]) -> "World | None":
+    """What the groups are sharded over, if they are."""
+    worlds = {group.world for group in groups}
+    if len(worlds) > 1:
+        raise ValueError(
+            "these tables were not distributed together; call hashbag.distribute on the whole model"
+        )
+    return worlds.pop() if worlds else None
 
 
 def _require_cpu(device: torch.device) -> None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hashbag import _engine
+
 DEFAULT_INIT_BOUND = 0.01
 
 
@@ -40,6 +42,7 @@ class EmbeddingConfig:
     init_fn: Callable[[torch.Tensor], Any] | None = None
     hash_size: int | None = None
     max_rows: int | None = None
+    placement: str | None = None
 
     def get_weight_init_max(self) -> float:
         return DEFAULT_INIT_BOUND if self.weight_init_max is None else self.weight_init_max
@@ -59,7 +62,7 @@ class EmbeddingBagConfig(EmbeddingConfig):
 
 
 class TableSpec(NamedTuple):
-    """A configuration as plain, checked values: the arguments of `_engine.TableConfig`."""
+    """A configuration as plain, checked values."""
 
     name: str
     dim: int
@@ -69,6 +72,11 @@ class TableSpec(NamedTuple):
     init_max: float
     hash_size: int | None
     max_rows: int | None
+    remote: bool = False
+
+    def native(self, seed: int | None = None) -> _engine.TableConfig:
+        """A `seed` overrides the store's."""
+        return _engine.TableConfig(*self[:-1], seed)
 
 
 _HONOURED = {field.name for field in dataclasses.fields(EmbeddingBagConfig)}
@@ -104,6 +112,8 @@ class _Reader:
             *self.bounds(),
             self.integer("hash_size"),
             self.integer("max_rows"),
+            getattr(config, "placement", None) is not None
+            and self.choice("placement", "host", "remote") == "remote",
         )
 
     def refuse_foreign_fields(self) -> None:

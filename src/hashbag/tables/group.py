@@ -1,9 +1,10 @@
 """A collection's tables: the native store, and the gradient bookkeeping that optimizers share."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,12 @@ from torch import Tensor
 from hashbag import _engine
 from hashbag.tables.arrays import floats, from_dlpack, integers
 from hashbag.tables.config import TableSpec
+from hashbag.tables.lookahead import Lookahead
 from hashbag.tables.sentinel import Sentinel
+
+if TYPE_CHECKING:
+    from hashbag.ranks.store import ShardedStore
+    from hashbag.ranks.world import World
 
 
 class Listener(Protocol):
@@ -36,13 +42,42 @@ class TableGroup:
     ) -> None:
         self.specs = list(specs)
         self.seed = seed
-        self.store = store or _engine.Store([_engine.TableConfig(*spec) for spec in specs], seed)
+        _engine.validate([spec.native() for spec in specs])
+        if store is not None:
+            self.store = store
+        self.world: World | None = None
+        self.lookaheads: list[Lookahead] = []
+        self.lookups = self.prefetched_lookups = 0
         self.sentinel = Sentinel(parameter)
         self.frozen: set[int] = set()
         self.optimizers: weakref.WeakSet[Listener] = weakref.WeakSet()
         # The other groups of the same model, whose gradients one `model.zero_grad()` also clears.
         self.siblings: weakref.WeakSet[TableGroup] = weakref.WeakSet()
         self._wired: tuple[list[str], _engine.Wiring] | None = None
+
+    @functools.cached_property
+    def store(self) -> Any:
+        """An `_engine.Store`, or a ShardedStore. It is made at first use, so that a `hash_size` table
+        which is to be sharded never exists whole."""
+        return _engine.Store([spec.native() for spec in self.specs], self.seed)
+
+    def has_changed(self, table: int) -> bool:
+        return "store" in vars(self) and bool(self.store.changed(table))
+
+    def release_store(self) -> None:
+        vars(self).pop("store", None)
+        self._wired = None
+
+    def use_store(self, store: "ShardedStore") -> None:
+        self.store, self.world = store, store.world
+        for table in self.frozen:
+            store.set_frozen(table, True)
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raises; on all trainers, if they are waiting for this one to join an operation."""
+        if self.world is not None:
+            self.world.fail(error)
+        raise error
 
     def wiring(self, keys: list[str]) -> _engine.Wiring:
         wired = self._wired
@@ -61,11 +96,12 @@ class TableGroup:
     def assign(self, contents: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Replaces tables' ids and rows: all of these, or none."""
         names = {table: f'table "{self.specs[table].name}"' for table in contents}
-        self.store.assign(
-            list(contents),
-            [integers(ids, f"{names[table]}: ids") for table, (ids, _) in contents.items()],
-            [floats(rows, f"{names[table]}: rows", 2) for table, (_, rows) in contents.items()],
-        )
+        try:
+            ids = [integers(ids, f"{names[table]}: ids") for table, (ids, _) in contents.items()]
+            rows = [floats(rows, f"{names[table]}: rows", 2) for table, (_, rows) in contents.items()]
+        except Exception as error:
+            self.fail(error)
+        self.store.assign(list(contents), ids, rows)
 
     def trains(self, table: int) -> bool:
         return self.sentinel.parameter.requires_grad and table not in self.frozen
@@ -79,7 +115,7 @@ class TableGroup:
         self.store.set_frozen(table, frozen)
         (self.frozen.add if frozen else self.frozen.discard)(table)
 
-    def keep_gradients(self, record: _engine.Record, gradients: list[Any]) -> None:
+    def keep_gradients(self, record: Any, gradients: list[Any]) -> None:
         """Adds one backward pass to what the next step will use."""
         if self.siblings:
             for sibling in self.siblings:
@@ -108,6 +144,8 @@ class TableGroup:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.world is not None:
+            self.store.copy()  # raises
         return {
             "specs": [spec._asdict() for spec in self.specs],
             "seed": self.seed,

@@ -33,7 +33,7 @@ class Table:
         return self
 
     def __len__(self) -> int:
-        return self.stats()["rows"]
+        return int(self.stats()["rows"])
 
     def ids(self) -> Tensor:
         """The ids that have rows, in rising order."""
@@ -45,20 +45,38 @@ class Table:
 
     def write(self, ids: Ids, rows: Tensor | Sequence[Sequence[float]]) -> None:
         """Sets rows, inserting ids as needed. Of duplicates the last wins. Optimizer state is kept."""
-        values = floats(torch.as_tensor(rows), f'table "{self.name}": rows', 2)
+        try:
+            values = floats(torch.as_tensor(rows), f'table "{self.name}": rows', 2)
+        except Exception as error:
+            self._group.fail(error)
         self._group.store.write(self._index, self._ids(ids), values)
 
     def erase(self, ids: Ids) -> None:
         """Removes ids with their optimizer state. In a `hash_size` table it resets their rows."""
         self._group.store.erase(self._index, self._ids(ids))
 
-    def stats(self) -> dict[str, int]:
-        """`rows`, `dim`, `weight_bytes`, `state_bytes` and `index_bytes`."""
-        return self._group.store.stats(self._index)
+    def stats(self) -> dict[str, Any]:
+        """The table's size, its balance over its owners, and its traffic. docs/tables.md lists the keys."""
+        stats: dict[str, Any] = self._group.store.stats(self._index)
+        if self._group.world is None:
+            stats |= {"shard_rows": [stats["rows"]], "bytes_sent": 0, "wait_seconds": 0.0}
+        return stats | {"shard_balance": balance(stats["shard_rows"])}
 
     def __repr__(self) -> str:
-        stats = self.stats()
-        return f"Table(name={self.name!r}, rows={stats['rows']}, dim={stats['dim']})"
+        # Counting a sharded table's rows takes all trainers, and often only one prints the model.
+        group, spec = self._group, self._group.specs[self._index]
+        if group.world:
+            return f"Table(name={spec.name!r}, sharded, dim={spec.dim})"
+        rows = len(self) if group.has_changed(self._index) else spec.hash_size or 0
+        return f"Table(name={spec.name!r}, rows={rows}, dim={spec.dim})"
 
     def _ids(self, ids: Ids) -> Any:
-        return integers(torch.as_tensor(ids), "ids")
+        try:
+            return integers(torch.as_tensor(ids), "ids")
+        except Exception as error:
+            self._group.fail(error)
+
+
+def balance(rows: Sequence[int]) -> float:
+    """The fullest shard's rows over the mean."""
+    return max(rows) * len(rows) / sum(rows) if any(rows) else 1.0

@@ -32,7 +32,11 @@ def load(
         else:
             missing.append(f"{prefix}{spec.name}.weight")
     try:
-        group.assign({table: _contents(state, key) for table, key in present.items()})
+        try:
+            contents = {table: _contents(state, key) for table, key in present.items()}
+        except Exception as error:
+            group.fail(error)
+        group.assign(contents)
     except (TypeError, ValueError, TableFullError) as error:
         errors.append(str(error))
 

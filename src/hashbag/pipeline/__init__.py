@@ -1,0 +1,1 @@
+"""`hashbag.prefetch`: later batches are loaded and planned while the current one trains."""

@@ -1,0 +1,103 @@
+"""The user's own batches: tensors and jagged tensors in tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashbag.jagged import JaggedTensor, KeyedJaggedTensor
+
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def is_jagged(item: Any) -> bool:
+    return (
+        hasattr(item, "values")
+        and (hasattr(item, "lengths") or hasattr(item, "offsets"))
+        and callable(item.values)
+    )
+
+
+def is_keyed(item: Any) -> bool:
+    return is_jagged(item) and hasattr(item, "keys")
+
+
+def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
+    """A batch of the same shape and types, with `change` applied to all that is no container."""
+    if isinstance(item, _PLAIN):
+        return item
+    if is_jagged(item):
+        return change(item)
+    if isinstance(item, tuple | list):
+        parts = [map_leaves(change, part) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    if isinstance(item, Mapping):
+        mapped = copy.copy(item) if isinstance(item, MutableMapping) else {}
+        for key, value in item.items():
+            mapped[key] = map_leaves(change, value)
+        return mapped
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return _map_attributes(change, item)
+    return change(item)
+
+
+def _map_attributes(change: Callable[[Any], Any], item: Any) -> Any:
+    """No constructor runs, so nothing is checked or derived again."""
+    mapped = copy.copy(item)
+    fields = [field.name for field in dataclasses.fields(item)] if dataclasses.is_dataclass(item) else []
+    for name in {*fields, *getattr(item, "__dict__", ())}:
+        if hasattr(item, name):
+            object.__setattr__(mapped, name, map_leaves(change, getattr(item, name)))
+    return mapped
+
+
+def keyed_leaves(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(lambda leaf: found.append(leaf) if is_keyed(leaf) else None, batch)
+    return found
+
+
+def _holds_tensors(leaf: Any) -> bool:
+    return is_jagged(leaf) or hasattr(leaf, "key_dim")
+
+
+def cloned(leaf: Any) -> Any:
+    """Shares no memory with a leaf that its loader may refill."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if _holds_tensors(leaf):
+        return _map_attributes(cloned, leaf)
+    return leaf.copy() if hasattr(leaf, "__array_interface__") and hasattr(leaf, "copy") else leaf
+
+
+def moved(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, Tensor) or (_holds_tensors(leaf) and hasattr(leaf, "to")):
+        return leaf.to(device, non_blocking=device.type != "cpu")
+    return leaf
+
+
+def emptied(leaf: Any) -> Any:
+    """A leaf of no samples. A tensor's samples are its first dimension."""
+    if isinstance(leaf, Tensor):
+        return leaf.detach()[:0].clone() if leaf.ndim else leaf
+    if not _holds_tensors(leaf):
+        return leaf[:0].copy() if hasattr(leaf, "__array_interface__") and leaf.ndim else leaf
+    if not is_jagged(leaf):
+        values = leaf.values()
+        return type(leaf)(
+            leaf.keys(),
+            leaf.length_per_key(),
+            values.narrow(1 - leaf.key_dim(), 0, 0).clone(),
+            leaf.key_dim(),
+        )
+    weights = getattr(leaf, "weights_or_none", getattr(leaf, "weights", lambda: None))()
+    bounds = leaf.lengths() if hasattr(leaf, "lengths") else leaf.offsets()
+    fields = {"values": emptied(leaf.values()), "weights": emptied(weights), "lengths": emptied(bounds)}
+    # TorchRec's classes and ours have one constructor; any other becomes ours.
+    if is_keyed(leaf):
+        keyed = type(leaf) if hasattr(leaf, "from_lengths_sync") else KeyedJaggedTensor
+        return keyed(keys=list(leaf.keys()), **fields)
+    return (type(leaf) if hasattr(leaf, "from_dense") else JaggedTensor)(**fields)

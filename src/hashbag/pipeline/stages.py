@@ -1,0 +1,169 @@
+"""The background stages: one thread loads batches, and another copies them to the device and plans them."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from hashbag import _engine
+from hashbag.pipeline.batches import cloned, is_keyed, keyed_leaves, map_leaves, moved
+from hashbag.pipeline.planner import Planner, Wishes
+from hashbag.tables.collection import Collection
+from hashbag.tables.lookahead import Prepared
+from hashbag.tables.stages import stage
+
+# A loader that is stuck, as on an empty queue, is left behind after this long.
+_PATIENCE_SECONDS = 5
+
+
+@dataclasses.dataclass
+class Ready:
+    batch: Any
+    prepared: list[list[Prepared]]
+    """By collection."""
+
+
+@dataclasses.dataclass
+class _Request:
+    wishes: list[Wishes]
+    ready: "Future[Ready | None]" = dataclasses.field(default_factory=Future)
+    """None once the loader has run out."""
+    spans: dict[str, "torch.futures.Future[None]"] = dataclasses.field(default_factory=dict)
+
+    def open_span(self, name: str) -> None:
+        """By default the profiler sees only its own thread. This span there ends when the stage does."""
+        self.spans[name] = torch.futures.Future()
+        with torch.profiler.record_function(f"hashbag.{name}") as span:
+            span._call_end_callbacks_on_future(self.spans[name])
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        try:
+            with stage(name):
+                yield
+        finally:
+            if span := self.spans.pop(name, None):
+                span.set_result(None)
+
+    def finish(self, outcome: Ready | BaseException | None) -> None:
+        while self.spans:
+            self.spans.popitem()[1].set_result(None)
+        if isinstance(outcome, BaseException):
+            self.ready.set_exception(outcome)
+        else:
+            self.ready.set_result(outcome)
+
+
+class Stages:
+    def __init__(
+        self, tables: Iterable[Collection], batches: Iterable[Any], device: torch.device | None
+    ) -> None:
+        self._source = iter(batches)
+        self._refillable = not isinstance(batches, list | tuple)
+        self._device = device
+        self._stream = torch.Stream(device) if device and device.type not in ("cpu", "meta") else None
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "hashbag-plan", _run_serially)
+        self.planners = [Planner(collection, self._worker.submit) for collection in tables]
+        self._requests: collections.deque[_Request] = collections.deque()
+        self._unloaded: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._stopped = False
+        self._loader = threading.Thread(target=self._load, name="hashbag-load", daemon=True)
+        self._loader.start()
+
+    def request(self) -> None:
+        """Starts on one more batch."""
+        request = _Request([planner.wishes for planner in self.planners])
+        if torch._C._autograd._profiler_enabled():
+            for name in ("load", "plan", *(["copy"] if self._device else [])):
+                request.open_span(name)
+        self._requests.append(request)
+        self._unloaded.put(request)
+
+    def take(self) -> Ready | None:
+        """The oldest batch that was requested. Raises what its loader raised."""
+        with stage("wait_for_batch"):
+            ready = self._requests.popleft().ready.result()
+        if ready and self._stream is not None:
+            current = torch.accelerator.current_stream(self._stream.device)
+            map_leaves(lambda leaf: self._hand_over(leaf, current), ready.batch)
+        return ready
+
+    def peek(self) -> Ready | None:
+        """The oldest batch, if it is there already."""
+        future = self._requests[0].ready if self._requests else None
+        return future.result() if future and future.done() and not future.exception() else None
+
+    def on_device(self, batch: Any) -> Any:
+        """All but the ids that feed the tables, which are in host memory."""
+        device = self._device
+        return (
+            batch
+            if device is None
+            else map_leaves(lambda x: x if self._feeds_tables(x) else moved(x, device), batch)
+        )
+
+    def close(self) -> None:
+        self._stopped = True
+        self._unloaded.put(None)
+        # The garbage collector may get here on one of the stages' own threads.
+        waits = not threading.current_thread().name.startswith("hashbag-")
+        if waits:
+            self._loader.join(_PATIENCE_SECONDS)
+        self._worker.shutdown(wait=waits, cancel_futures=True)
+        self._requests.clear()
+
+    def _feeds_tables(self, leaf: Any) -> bool:
+        return is_keyed(leaf) and any(planner.reads(leaf) for planner in self.planners)
+
+    def _hand_over(self, leaf: Any, stream: torch.Stream) -> None:
+        if hasattr(leaf, "record_stream") and not self._feeds_tables(leaf):
+            leaf.record_stream(stream)
+
+    def _load(self) -> None:
+        _run_serially()
+        ended = False
+        while (request := self._unloaded.get()) and not self._stopped:
+            try:
+                with request.stage("load"):
+                    batch = _END if ended else next(self._source, _END)
+                    if self._refillable:
+                        batch = map_leaves(cloned, batch)
+                if ended := batch is _END:
+                    request.finish(None)
+                else:
+                    self._worker.submit(self._plan, request, batch)
+            except BaseException as error:
+                ended = True
+                request.finish(error)
+
+    def _plan(self, request: _Request, batch: Any) -> None:
+        try:
+            if self._device:
+                with request.stage("copy"), self._stream or contextlib.nullcontext():
+                    batch = self.on_device(batch)
+            with request.stage("plan"):
+                leaves = keyed_leaves(batch)
+                prepared = [
+                    p.prepare(leaves, wishes) for p, wishes in zip(self.planners, request.wishes, strict=True)
+                ]
+            if self._stream is not None:
+                self._stream.synchronize()
+        except BaseException as error:
+            request.finish(error)
+        else:
+            request.finish(Ready(batch, prepared))
+
+
+_END: Any = object()
+
+
+def _run_serially() -> None:
+    torch.get_num_threads()  # torch sets a new thread's count on first use, and would undo ours
+    _engine.run_serially()
