@@ -104,7 +104,9 @@ void Agenda::plan(std::span<const uint32_t> tables) {
 void Agenda::make_and_offer(std::span<const uint32_t> tables, std::span<Schedule> schedules,
                             std::span<const TableGradient* const> gradients) {
   std::vector<PlanRequest> requests(tables.size());
-  parallel_for(tables.size(), kSliceOfIds, [&](size_t i, int) {
+  size_t ids = 0;
+  for (const TableGradient* gradient : gradients) ids += gradient->ids;
+  parallel_for(tables.size(), ids / 4, [&](size_t i, int) {
     if (gradients[i]->ids == 0) return;
     requests[i] = schedules[i].plan_request(tables[i], *gradients[i], store_.table(tables[i]).erasures());
   });

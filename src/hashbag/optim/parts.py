@@ -9,6 +9,7 @@ from hashbag import _engine
 from hashbag.ranks import rows
 from hashbag.tables.arrays import floats, from_dlpack, integers
 from hashbag.tables.group import TableGroup
+from hashbag.tables.stages import stage
 
 if TYPE_CHECKING:
     from hashbag.ranks.world import World
@@ -27,7 +28,8 @@ class LocalParts:
 
     def step(self, groups: list[dict[str, Any]], count: int, scale: float) -> bool:
         """Returns whether there was any gradient."""
-        return _engine.step(self._parts, groups, count, scale)
+        with stage("update"):
+            return _engine.step(self._parts, groups, count, scale)
 
     def overflowed(self) -> bool:
         return any(part.overflowed() for part in self._parts)

@@ -13,6 +13,9 @@ from hashbag.tables.modules import EmbeddingBagCollection
 Wishes = dict[Kind, bool] | None
 """The kinds of lookup to prepare and whether each trains; None until a batch has shown them."""
 
+# A kind of lookup is still prepared after this many batches without it.
+_PATIENCE = 3
+
 
 class Planner:
     """Of one collection."""
@@ -21,6 +24,7 @@ class Planner:
         self.group: TableGroup = collection._group
         self.lookahead = Lookahead(background)
         self.wishes: Wishes = None
+        self._unused_for: dict[Kind, int] = {}
         self._collection = collection
         self._features = {feature for spec in self.group.specs for feature in spec.features}
 
@@ -29,7 +33,12 @@ class Planner:
 
     def learn(self) -> None:
         """Call when a batch is over."""
-        self.wishes, self.lookahead.seen = self.lookahead.seen, {}
+        seen, self.lookahead.seen = self.lookahead.seen, {}
+        self._unused_for = {kind: count + 1 for kind, count in self._unused_for.items() if count < _PATIENCE}
+        self._unused_for |= dict.fromkeys(seen, 0)
+        if self.wishes is not None or seen:
+            known = (self.wishes or {}) | seen
+            self.wishes = {kind: known[kind] for kind in self._unused_for}
 
     def prepare(self, candidates: Iterable[Any], wishes: Wishes) -> list[Prepared]:
         """Any thread may call it."""

@@ -71,6 +71,7 @@ class Stages:
         self._stream = torch.Stream(device) if device and device.type not in ("cpu", "meta") else None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "hashbag-plan", _run_serially)
         self.planners = [Planner(collection, self._worker.submit) for collection in tables]
+        self._early_stage = "route" if any(planner.group.world for planner in self.planners) else "plan"
         self._requests: collections.deque[_Request] = collections.deque()
         self._unloaded: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._stopped = False
@@ -81,7 +82,7 @@ class Stages:
         """Starts on one more batch."""
         request = _Request([planner.wishes for planner in self.planners])
         if torch._C._autograd._profiler_enabled():
-            for name in ("load", "plan", *(["copy"] if self._device else [])):
+            for name in ("load", self._early_stage, *(["copy"] if self._device else [])):
                 request.open_span(name)
         self._requests.append(request)
         self._unloaded.put(request)
@@ -148,7 +149,7 @@ class Stages:
             if self._device:
                 with request.stage("copy"), self._stream or contextlib.nullcontext():
                     batch = self.on_device(batch)
-            with request.stage("plan"):
+            with request.stage(self._early_stage):
                 leaves = keyed_leaves(batch)
                 prepared = [
                     p.prepare(leaves, wishes) for p, wishes in zip(self.planners, request.wishes, strict=True)

@@ -1,6 +1,7 @@
 """Replicates a model's dense part with DistributedDataParallel, without wrapping the model."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ def replicate(
     no_sync: Callable[[], Any] = contextlib.nullcontext
     if group is not None:
         trained = [parameter for parameter in dense if parameter.requires_grad]
-        # DDP would send buffers only if it also did so at every forward, which hangs an uneven eval.
+        # Before torch 2.13, DDP sends buffers only if it does so at every forward, which hangs an uneven eval.
         for tensor in (*model.buffers(), *(() if trained else dense)):
             dist.broadcast(tensor.detach(), 0, group=group)
         if trained:
@@ -50,7 +51,9 @@ class _Replicas:
         original = _Original(model)
         names = [name for name, p in original.named_parameters(remove_duplicate=False) if id(p) in ignored]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(original, names)
-        options = {"broadcast_buffers": False, **options}
+        if "forward_sync_buffers" not in options and "broadcast_buffers" not in options:
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            options = {"forward_sync_buffers" if renamed else "broadcast_buffers": False, **options}
         self.ddp = DistributedDataParallel(original, process_group=group, **options)
         self._group = group
         self._trained = trained

@@ -74,8 +74,9 @@ class World:
         def task() -> None:
             if self._operations == operation:
                 self.member.drain(counted=False)
-            while self._operations == operation and self.member.owner.work():
-                pass
+            with stage("plan"):
+                while self._operations == operation and self.member.owner.work():
+                    pass
 
         return task
 
