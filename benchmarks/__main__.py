@@ -8,13 +8,14 @@ import multiprocessing
 import os
 import platform
 import re
+import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import hashbag as hb
-from benchmarks import memory, report, speed
-from benchmarks.workloads import ONE_TABLE, WORKLOADS, Workload
+from benchmarks import memory, pipeline, ranks, report, speed, traffic
+from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, UNIFORM, WORKLOADS, Workload
 
 Measure = Callable[..., Iterator[speed.Result]]
 
@@ -26,6 +27,11 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "scaling": (speed.scaling, ONE_TABLE),
     "growth": (memory.growth, ()),
     "small-tables": (memory.small_tables, ()),
+    "ranks": (ranks.step, LARGE),
+    "bytes": (traffic.sent, WORKLOADS),
+    "prefetch": (pipeline.prefetch, WORKLOADS),
+    "near-memory": (pipeline.near_memory, (UNIFORM,)),
+    "world": (ranks.world, (CRITEO,)),
 }
 
 
@@ -38,7 +44,8 @@ def _machine() -> str:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     peers = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    versions = ", ".join(f"{name} {peers[name]}" for name in ("torch", "fbgemm-gpu-cpu") if name in peers)
+    names = ("torch", "fbgemm-gpu-cpu", "torchrec")
+    versions = ", ".join(f"{name} {peers[name]}" for name in names if name in peers)
     return f"{cpu[1] if cpu else platform.machine()}, {os.cpu_count()} cores, {hb.simd()} kernels; {versions}"
 
 
@@ -68,6 +75,10 @@ def main() -> None:
             print(f"\nGeometric mean of the step's speed-up on {threads} thread(s): {mean:.2f}")
         if args.chart:
             report.chart(results["step"], _machine(), args.chart)
+    if "ranks" in results:
+        for column in ranks.SPEED_UPS:
+            mean = statistics.geometric_mean(row[column] for row in results["ranks"])
+            print(f"\nGeometric mean of the {column} on two ranks: {mean:.2f}")
     if args.json:
         args.json.write_text(json.dumps({"machine": _machine(), **results}, indent=1))
 

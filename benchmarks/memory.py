@@ -16,7 +16,8 @@ DIM = 16
 STAGES = (1, 2, 5, 10, 20, 50)  # millions of rows
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
+    """One of this process's memory figures, in bytes."""
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return 1024 * int(found[1])
 
@@ -32,7 +33,7 @@ def _baseline() -> int:
     warm.step(warm.prepare([torch.arange(BATCH)]))
     del warm
     Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    return status("VmRSS")
 
 
 def growth() -> Iterator[Result]:
@@ -55,7 +56,7 @@ def growth() -> Iterator[Result]:
                 undisturbed.append(times[-1])
             rows += BATCH
             if rows >= STAGES[0] * 10**6:
-                overheads.append((_status("VmHWM") - baseline) / rows - 4 * (DIM + 1))
+                overheads.append((status("VmHWM") - baseline) / rows - 4 * (DIM + 1))
         stages.append((millions, times, undisturbed, max(overheads)))
     overall = statistics.median(ms for _, times, _, _ in stages for ms in times)
     for millions, times, undisturbed, overhead in stages:
@@ -74,4 +75,4 @@ def small_tables() -> Iterator[Result]:
     baseline = _baseline()
     ours = Hashbag(Workload("small", (10,) * 1000, 64, (1,) * 1000, 10), "Adam")
     ours.step(ours.prepare([torch.arange(10)] * 1000))
-    yield {"tables": 1000, "rows each": 10, "peak MB": (_status("VmHWM") - baseline) / 1e6}
+    yield {"tables": 1000, "rows each": 10, "peak MB": (status("VmHWM") - baseline) / 1e6}

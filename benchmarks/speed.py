@@ -3,7 +3,9 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from benchmarks.contenders import Contender, Fbgemm, Hashbag, PlainTorch
 from benchmarks.workloads import Workload
 
 THREADS = (1, 2)
+WARM_UP = 4  # batches, where a whole pass would take too long
 Result = dict[str, Any]
 
 
@@ -19,32 +22,42 @@ def collect(measure: Callable[..., Iterator[Result]], *args: Any) -> list[Result
     return list(measure(*args))
 
 
-def one_pass(action: Callable[[Any], Any], batches: Sequence[Any]) -> list[float]:
-    """Milliseconds for each batch."""
-    times = []
+def one_pass(action: Callable[[Any], Any], batches: Iterable[Any]) -> list[float]:
+    """Milliseconds for each batch, with the iterator's advance to it."""
+    stamps = [time.perf_counter()]
     for batch in batches:
-        start = time.perf_counter()
         action(batch)
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
+        stamps.append(time.perf_counter())
+    return [1e3 * (end - start) for start, end in pairwise(stamps)]
+
+
+def alternate(
+    one_round: Callable[[], Iterator[tuple[Hashable, list[float]]]], rounds: int
+) -> dict[Hashable, float]:
+    """A round yields named passes. By name, the median over the rounds of a pass's median."""
+    medians = defaultdict(list)
+    for _ in range(rounds):
+        for name, times in one_round():
+            medians[name].append(statistics.median(times))
+    return {name: statistics.median(ms) for name, ms in medians.items()}
 
 
 def race(
     contenders: Sequence[Contender], action: str, batches: list[Any], threads: Sequence[int], rounds: int
 ) -> dict[int, dict[str, float]]:
-    """By thread count and contender, the median over the rounds of a pass's median. A first pass warms up."""
+    """Milliseconds by thread count and contender. A first pass warms up."""
     prepared = [(c.name, getattr(c, action), [c.prepare(batch) for batch in batches]) for c in contenders]
-    medians: dict[int, dict[str, list[float]]] = {n: {c.name: [] for c in contenders} for n in threads}
     for _, run, inputs in prepared:
         one_pass(run, inputs)
-    for _ in range(rounds):
+
+    def one_round() -> Iterator[tuple[Hashable, list[float]]]:
         for count in threads:
             torch.set_num_threads(count)
             for name, run, inputs in prepared:
-                medians[count][name].append(statistics.median(one_pass(run, inputs)))
-    return {
-        n: {name: statistics.median(ms) for name, ms in by_name.items()} for n, by_name in medians.items()
-    }
+                yield (count, name), one_pass(run, inputs)
+
+    ms = alternate(one_round, rounds)
+    return {count: {c.name: ms[count, c.name] for c in contenders} for count in threads}
 
 
 def bandwidth() -> Iterator[Result]:

@@ -38,13 +38,19 @@ class Workload:
     def capped(self, most_rows: int) -> "Workload":
         return dataclasses.replace(self, rows=tuple(min(rows, most_rows) for rows in self.rows))
 
-    def batches(self) -> list[list[torch.Tensor]]:
-        """For each batch and table, the rows that it reads."""
-        rng = np.random.default_rng(0)
+    def shortened(self, batch_count: int) -> "Workload":
+        return dataclasses.replace(self, batch_count=batch_count)
+
+    def batches(self, rank: int = 0) -> list[list[torch.Tensor]]:
+        """For each of a rank's batches and each table, the rows that it reads."""
+        rng = np.random.default_rng(rank)
         tables = list(zip(self.rows, self.lengths, strict=True))
         return [
             [self._draw(rng, rows, self.batch * n) for rows, n in tables] for _ in range(self.batch_count)
         ]
+
+    def table_names(self) -> list[str]:
+        return [f"t{t}" for t in range(len(self.rows))]
 
     def bag_lengths(self) -> torch.Tensor:
         return torch.tensor(self.lengths, dtype=torch.int32).repeat_interleave(self.batch)
@@ -56,7 +62,7 @@ class Workload:
         """What a step must move: the ids, an index line and a row for each distinct id, the pooled vectors
         and their gradients, and each distinct row with its state, read and written."""
         ids, distinct = sum(len(rows) for rows in batch), sum(len(rows.unique()) for rows in batch)
-        row, bags = 4 * self.dim, self.batch * len(self.rows)
+        row, bags = 4 * self.dim, self.batch * len(batch)
         return 8 * ids + distinct * (64 + row) + 2 * bags * row + 2 * distinct * (row + state_bytes)
 
     def _draw(self, rng: np.random.Generator, rows: int, count: int) -> torch.Tensor:
@@ -74,6 +80,8 @@ WORKLOADS = (
     Workload("uniform", (500_000,) * 16, 64, (40,) * 16, 1024, skewed=False),
     Workload("wide", (100_000,) * 200, 16, (4,) * 200, 1024),
 )
+CRITEO, CRITEO_SMALL, MULTIHOT, UNIFORM, WIDE = WORKLOADS
+LARGE = (CRITEO, MULTIHOT, UNIFORM, WIDE)
 ONE_TABLE = (
     Workload("one-table-skewed", (30_000_000,), 16, (26,), 4096),
     Workload("one-table-uniform", (8_000_000,), 64, (40,), 16384, skewed=False),
