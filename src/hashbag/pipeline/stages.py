@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -70,7 +70,7 @@ class Stages:
         self._device = device
         self._stream = torch.Stream(device) if device and device.type not in ("cpu", "meta") else None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "hashbag-plan", _run_serially)
-        self.planners = [Planner(collection, self._worker.submit) for collection in tables]
+        self.planners = [Planner(collection, self._plan_in_background) for collection in tables]
         self._early_stage = "route" if any(planner.group.world for planner in self.planners) else "plan"
         self._requests: collections.deque[_Request] = collections.deque()
         self._unloaded: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
@@ -119,6 +119,13 @@ class Stages:
             self._loader.join(_PATIENCE_SECONDS)
         self._worker.shutdown(wait=waits, cancel_futures=True)
         self._requests.clear()
+
+    def _plan_in_background(self, task: Callable[[], None]) -> None:
+        """If it fails, the next operation meets the same fault, or does the work itself."""
+        request = _Request([])
+        if torch._C._autograd._profiler_enabled():
+            request.open_span("plan")
+        self._worker.submit(request.stage("plan")(task))
 
     def _feeds_tables(self, leaf: Any) -> bool:
         return is_keyed(leaf) and any(planner.reads(leaf) for planner in self.planners)

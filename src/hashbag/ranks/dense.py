@@ -21,7 +21,7 @@ def replicate(
     no_sync: Callable[[], Any] = contextlib.nullcontext
     if group is not None:
         trained = [parameter for parameter in dense if parameter.requires_grad]
-        # Before torch 2.13, DDP sends buffers only if it does so at every forward, which hangs an uneven eval.
+        # Older DDPs send buffers only if they do so at every forward too, which hangs an uneven eval.
         for tensor in (*model.buffers(), *(() if trained else dense)):
             dist.broadcast(tensor.detach(), 0, group=group)
         if trained:

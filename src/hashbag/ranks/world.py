@@ -74,9 +74,8 @@ class World:
         def task() -> None:
             if self._operations == operation:
                 self.member.drain(counted=False)
-            with stage("plan"):
-                while self._operations == operation and self.member.owner.work():
-                    pass
+            while self._operations == operation and self.member.owner.work():
+                pass
 
         return task
 
