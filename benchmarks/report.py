@@ -16,7 +16,7 @@ def markdown(rows: list[Result]) -> str:
 def _cell(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
 def geometric_means(steps: list[Result]) -> dict[int, float]:
