@@ -51,9 +51,7 @@ def main() -> None:
 
     stats = hb.stats(model)  # all trainers together
     if dist.get_rank() == 0:
-        print(
-            f"loss {loss.item():.3f}, rows by rank {stats['rows_by_rank']}, {stats['bytes_sent']:,} bytes sent"
-        )
+        print(f"loss {loss.item():.3f}, rows {stats['rows_by_rank']}, {stats['bytes_sent']:,} bytes sent")
 
 
 if __name__ == "__main__":

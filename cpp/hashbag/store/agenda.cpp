@@ -50,6 +50,7 @@ void Agenda::serve(std::span<const Serving> servings, bool training) {
     }
     if (awaits) awaiting_.push_back(std::move(job));
   }
+  if (!for_backward.empty() && ++rounds_ == usual_rounds_) to_prepare_.assign(to_prepare_.size(), true);
 }
 
 void Agenda::release(const Job& job) {
@@ -125,6 +126,7 @@ Step Agenda::begin_step(Optimizer& optimizer, std::span<const Hyperparameters> s
 }
 
 void Agenda::finish_step(Step step, std::span<const uint32_t> tables) {
+  if (rounds_ > 0) usual_rounds_ = std::exchange(rounds_, 0);
   for (Expected& next : expected_) next.spared |= deferred_.empty();
   if (Updates rest = step.apply_urgent(); !rest.empty()) deferred_.push_back(std::move(rest));
   std::erase_if(awaiting_, [&](const std::shared_ptr<Job>& job) {
@@ -148,7 +150,7 @@ bool Agenda::catch_up() {
 bool Agenda::work() {
   if (catch_up()) return true;
   const bool reads = !scheduled_ || options_.dependency_free_prefetch;
-  const bool plans = !scheduled_ || options_.fine_grained_updates;
+  const bool plans = (!scheduled_ || options_.fine_grained_updates) && rounds_ == usual_rounds_;
   std::vector<uint32_t> tables;
   std::vector<Schedule> schedules;
   const auto threads = static_cast<size_t>(num_threads());

@@ -22,6 +22,7 @@ class Planner:
 
     def __init__(self, collection: Collection, background: Callable[[Callable[[], None]], Any]) -> None:
         self.group: TableGroup = collection._group
+        _ = self.group.store  # made here rather than on two threads at once
         self.lookahead = Lookahead(background)
         self.wishes: Wishes = None
         self._unused_for: dict[Kind, int] = {}
