@@ -61,6 +61,16 @@ def test_the_order_depends_on_the_seed_and_not_on_the_chunks():
     assert shuffled(Numbered(350, 7), seed=1) != shuffled(Numbered(350, 7), seed=2)
 
 
+@pytest.mark.parametrize(("count", "shares"), [(1, 4), (3, 4), (101, 2), (350, 3)])
+def test_the_shares_of_a_step_make_up_the_batch_of_one_reader(count, shares):
+    readers = [batches(Numbered(count, 33), 16, np.random.default_rng(1), n, shares) for n in range(shares)]
+    for whole, *step in zip(shuffled(Numbered(count, 33), seed=1), *readers, strict=True):
+        parts = [batch.labels.tolist() for batch, _ in step]
+        assert [n for part in parts for n in part] == whole
+        assert max(map(len, parts)) - min(map(len, parts)) <= 1
+        assert {batch.whole_size for batch, _ in step} == {len(whole)}
+
+
 def test_synthetic_clicks_are_shaped_like_criteos():
     samples = gather(SyntheticClicks(20_000, seed=0))
     assert len(np.unique(samples.ids, axis=0)) == 20_000

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import hashbag as hb
 from hashbag import _features
@@ -18,6 +19,8 @@ class Batch:
     dense: torch.Tensor
     sparse: hb.KeyedJaggedTensor
     labels: torch.Tensor
+    whole_size: int
+    """The samples in all shares of the batch together."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,19 @@ def windows(source: Source, size: int) -> Iterator[Chunk]:
 
 
 def batches(
-    source: Source, batch_size: int | None, shuffle: np.random.Generator | None = None
+    source: Source,
+    batch_size: int | None,
+    shuffle: np.random.Generator | None = None,
+    share: int = 0,
+    shares: int = 1,
 ) -> Iterator[tuple[Batch, float]]:
     """One pass over a source, with the fraction done after each batch.
 
     A window is cut into batches of nearly equal size, since a last batch of a few samples would end training
     on a noisy step. Without a `batch_size`, the first window chooses one.
+
+    Each batch is cut in turn into `shares` of nearly equal size, of which only `share` is given, even if it
+    is empty. So readers with equal generators take the same steps as one reader, whatever their number.
     """
     done = 0.0
     for window, progress in windows(source, WINDOW_SAMPLES):
@@ -73,8 +83,9 @@ def batches(
         order = shuffle.permutation(len(window)) if shuffle else np.arange(len(window))
         count = -(-len(window) // batch_size)
         for number in range(count):
-            rows = order[number * len(window) // count : (number + 1) * len(window) // count]
-            yield _to_batch(window[rows], source.schema), done + (progress - done) * (number + 1) / count
+            rows = _part(order, number, count)
+            batch = _to_batch(window[_part(rows, share, shares)], source.schema, len(rows))
+            yield batch, done + (progress - done) * (number + 1) / count
         done = progress
 
 
@@ -83,8 +94,12 @@ def default_batch_size(samples: int) -> int:
     return min(max(samples // 128, 8), 2048)
 
 
-def _to_batch(samples: Samples, schema: Schema) -> Batch:
+def _part(rows: NDArray[np.int64], number: int, count: int) -> NDArray[np.int64]:
+    return rows[number * len(rows) // count : (number + 1) * len(rows) // count]
+
+
+def _to_batch(samples: Samples, schema: Schema, whole_size: int) -> Batch:
     values = torch.from_numpy(samples.ids.T.ravel())
     lengths = torch.ones(len(values), dtype=torch.int32)
     sparse = hb.KeyedJaggedTensor(keys=list(schema.sparse), values=values, lengths=lengths)
-    return Batch(torch.from_numpy(samples.dense), sparse, torch.from_numpy(samples.labels))
+    return Batch(torch.from_numpy(samples.dense), sparse, torch.from_numpy(samples.labels), whole_size)
