@@ -50,6 +50,8 @@ def test_without_a_file_it_learns_synthetic_clicks_and_says_so():
     assert fields["synthetic"] is True
     assert fields["train_samples"] + fields["eval_samples"] == 12_000
     assert fields["auc"] > 0.65
+    alone = {"ranks": 1, "memory_ranks": 0, "bytes_sent": 0, "shard_balance": 1, "wait_seconds": 0}
+    assert {key: fields[key] for key in alone} == alone
     assert "synthetic" in result.stderr
     assert "100%" in result.stderr
 
@@ -102,6 +104,9 @@ def test_scores_that_are_undefined_are_null(tmp_path, clicks):
         (["--eval-fraction", "20"], "below 1"),
         (["--dense-lr", "nan"], "not a finite rate"),
         (["--epochs", "0"], "--epochs"),
+        (["--ranks", "0"], "--ranks"),
+        (["--memory-ranks", "-1"], "--memory-ranks"),
+        (["absent.tsv", "--ranks", "4"], "absent.tsv: No such file"),
         (["--samples", "1", "--eval-fraction", "0.999"], "none to train on"),
         (["clicks.tsv", "--dense-lr", "1e30"], "lower the learning rates"),
     ],

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import hashbag as hb
 from hashbag import _features
-from hashbag.data.batches import batches
+from hashbag.data.batches import Batch, batches
 from hashbag.data.samples import DataError, Schema, Source
 from hashbag.models import DLRM
+from hashbag.trainer.failure import Failure
 from hashbag.trainer.settings import Settings, TableOptimizer
+from hashbag.trainer.team import Team
 
 OnProgress = Callable[[str, float], None]
 """Is told the name of the current pass and the fraction of it that is done."""
@@ -29,7 +31,7 @@ _OPTIMIZERS_AND_RATES: dict[TableOptimizer, tuple[Callable[..., torch.optim.Opti
 }
 
 
-class DivergedError(ArithmeticError):
+class DivergedError(Failure):
     """The model's output is no longer finite."""
 
     def __init__(self, when: str) -> None:
@@ -51,20 +53,23 @@ class Scores:
     log_loss: float | None = None
 
 
-def build_model(schema: Schema, settings: Settings) -> DLRM:
+def build_model(schema: Schema, settings: Settings, team: Team) -> DLRM:
     torch.manual_seed(settings.seed)
     configs = [hb.EmbeddingBagConfig(name=name, embedding_dim=settings.dim) for name in schema.sparse]
-    return DLRM(hb.EmbeddingBagCollection(tables=configs, seed=settings.seed), len(schema.dense))
+    if team.memory_ranks:
+        configs = [replace(config, placement="remote") for config in configs]
+    model = DLRM(hb.EmbeddingBagCollection(tables=configs, seed=settings.seed), len(schema.dense))
+    return hb.distribute(model, team.memory_ranks) if team.size > 1 else model
 
 
-def count_rows(model: DLRM) -> int:
-    return sum(len(model.tables.table(config.name)) for config in model.tables.embedding_bag_configs())
+def table_optimizer(model: DLRM, settings: Settings) -> torch.optim.Optimizer:
+    optimizer, default_lr = _OPTIMIZERS_AND_RATES[settings.optimizer]
+    return optimizer(model, lr=default_lr if settings.table_lr is None else settings.table_lr)
 
 
-def train(model: DLRM, source: Source, settings: Settings, on_progress: OnProgress) -> Training:
-    table_optimizer, table_lr = _OPTIMIZERS_AND_RATES[settings.optimizer]
+def train(model: DLRM, source: Source, settings: Settings, team: Team, on_progress: OnProgress) -> Training:
     optimizers = (
-        table_optimizer(model, lr=table_lr if settings.table_lr is None else settings.table_lr),
+        table_optimizer(model, settings),
         # Adagrad's steps shrink by themselves, where a schedule would need the length of the stream.
         torch.optim.Adagrad(model.parameters(), lr=settings.dense_lr, fused=True),
     )
@@ -72,8 +77,9 @@ def train(model: DLRM, source: Source, settings: Settings, on_progress: OnProgre
     model.train()
     samples, start = 0, time.perf_counter()
     for epoch in range(1, settings.epochs + 1):
-        for batch, done in batches(source, settings.batch_size, shuffle):
-            loss = binary_cross_entropy_with_logits(model(batch.dense, batch.sparse), batch.labels)
+        shares = batches(source, settings.batch_size, shuffle, team.rank, team.trainers)
+        for batch, done in _ahead(model, shares, team):
+            loss = _share_of_loss(model(batch.dense, batch.sparse), batch, team.trainers)
             if not math.isfinite(loss.item()):
                 raise DivergedError(f"after {samples:,} samples")
             loss.backward()
@@ -81,23 +87,38 @@ def train(model: DLRM, source: Source, settings: Settings, on_progress: OnProgre
                 optimizer.step()
             for optimizer in optimizers:
                 optimizer.zero_grad()
-            samples += len(batch.labels)
+            samples += batch.whole_size
             on_progress(f"Epoch {epoch}/{settings.epochs}", done)
         if samples == 0:
             raise DataError("every row was held out, which leaves none to train on; lower --eval-fraction")
     return Training(samples // settings.epochs, samples / (time.perf_counter() - start))
 
 
+def _ahead(model: DLRM, shares: Iterator[tuple[Batch, float]], team: Team) -> Iterator[tuple[Batch, float]]:
+    # One process has no exchange to hide, and the pipeline's threads only take cores from the MLPs.
+    return hb.prefetch(model, shares) if team.size > 1 else shares
+
+
+def _share_of_loss(logits: torch.Tensor, batch: Batch, trainers: int) -> torch.Tensor:
+    """Averaged over the trainers, this is the mean loss of the whole batch, however unequal their shares."""
+    size = len(batch.labels)
+    # The mean of an empty share would be NaN.
+    mean = binary_cross_entropy_with_logits(logits, batch.labels, reduction="mean" if size else "sum")
+    return mean * (size * trainers / batch.whole_size)
+
+
 @torch.no_grad()
-def evaluate(model: DLRM, source: Source, on_progress: OnProgress) -> Scores:
+def evaluate(model: DLRM, source: Source, team: Team, on_progress: OnProgress) -> Scores:
+    """The rank that reports gets the scores of all rows, and the other trainers those of none."""
     model.eval()
     # Growing buffers: thousands of small arrays kept among the activations would fragment the heap.
     logit_bytes, label_bytes = bytearray(), bytearray()
-    for batch, done in batches(source, _EVAL_BATCH_SIZE):
+    shares = batches(source, _EVAL_BATCH_SIZE * team.trainers, None, team.rank, team.trainers)
+    for batch, done in _ahead(model, shares, team):
         logit_bytes += model(batch.dense, batch.sparse).numpy().tobytes()
         label_bytes += batch.labels.numpy().tobytes()
         on_progress("Evaluating", done)
-    logits, labels = np.frombuffer(logit_bytes, np.float32), np.frombuffer(label_bytes, np.float32)
+    logits, labels = (team.collect(np.frombuffer(own, np.float32)) for own in (logit_bytes, label_bytes))
     if not np.isfinite(logits).all():
         raise DivergedError("in evaluation")
     return Scores(len(labels), _features.auc(logits, labels), _features.log_loss(logits, labels))

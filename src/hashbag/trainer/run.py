@@ -1,22 +1,26 @@
 """One whole run: chooses the training and evaluation data, trains, scores and reports."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
 
+import hashbag as hb
 from hashbag.data.batches import Split
 from hashbag.data.criteo import open_criteo
-from hashbag.data.samples import Source
+from hashbag.data.samples import Schema, Source
 from hashbag.data.synthetic import SyntheticClicks
-from hashbag.trainer.loop import OnProgress, Scores, build_model, count_rows, evaluate, train
-from hashbag.trainer.settings import Settings
+from hashbag.trainer.loop import OnProgress, Scores, build_model, evaluate, table_optimizer, train
+from hashbag.trainer.settings import Inputs, Settings
+from hashbag.trainer.team import Team, require_same
+
+Display = Callable[[], AbstractContextManager[OnProgress]]
+"""Shows the progress of a run while its context is open."""
 
 
 @dataclass(frozen=True)
 class Data:
     train: Source
     eval: Source | None
-    synthetic: bool
 
 
 @dataclass(frozen=True)
@@ -30,31 +34,66 @@ class Report:
     samples_per_s: float
     rows: int
     synthetic: bool
+    ranks: int
+    memory_ranks: int
+    bytes_sent: int
+    shard_balance: float
+    wait_seconds: float
 
 
-def choose_data(
-    files: Sequence[Path], eval_files: Sequence[Path], eval_fraction: float, synthetic_samples: int, seed: int
-) -> Data:
-    synthetic = not files
-    source: Source = SyntheticClicks(synthetic_samples, seed) if synthetic else open_criteo(files)
-    if eval_files:
-        return Data(source, open_criteo(eval_files), synthetic)
-    if eval_fraction == 0:
-        return Data(source, None, synthetic)
-    training, held_out = (Split(source, eval_fraction, held_out) for held_out in (False, True))
-    return Data(training, held_out, synthetic)
+def choose_data(inputs: Inputs, seed: int) -> Data:
+    source: Source = open_criteo(inputs.files) if inputs.files else SyntheticClicks(inputs.samples, seed)
+    if inputs.eval_files:
+        return Data(source, open_criteo(inputs.eval_files))
+    if inputs.eval_fraction == 0:
+        return Data(source, None)
+    return Data(*(Split(source, inputs.eval_fraction, held_out) for held_out in (False, True)))
 
 
-def run(data: Data, settings: Settings, on_progress: OnProgress) -> Report:
-    model = build_model(data.train.schema, settings)
-    training = train(model, data.train, settings, on_progress)
-    scores = evaluate(model, data.eval, on_progress) if data.eval else Scores()
+def prepare(inputs: Inputs, settings: Settings, team: Team) -> tuple[Data | None, Schema]:
+    """Opens the data on the trainers, and checks that all ranks were asked for the same run.
+
+    A memory rank needs no files: it gets no data, and the first trainer's schema.
+    """
+    options = {**asdict(settings), "optimizer": settings.optimizer.value, "memory_ranks": team.memory_ranks}
+    options |= {"eval_fraction": inputs.eval_fraction, "samples": inputs.samples}
+    asked = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    data = None
+    if team.trains:
+        data = choose_data(inputs, settings.seed)
+        for role, paths in (("training", inputs.files), ("evaluation", inputs.eval_files)):
+            asked[f"the sizes of the {role} files"] = [path.stat().st_size for path in paths]
+    all_asked, schemas = zip(*team.tell_all((asked, data.train.schema if data else None)), strict=True)
+    require_same(all_asked)
+    return data, schemas[0]
+
+
+def run(inputs: Inputs, settings: Settings, team: Team, display: Display) -> Report | None:
+    """Plays this rank's part. Only the rank that reports gets a report."""
+    data, schema = prepare(inputs, settings, team)
+    model = build_model(schema, settings, team)
+    if data is None:
+        hb.serve(model, table_optimizer(model, settings))
+        return None
+    with display() if team.reports else nullcontext(lambda name, done: None) as on_progress:
+        training = train(model, data.train, settings, team, on_progress)
+        scores = evaluate(model, data.eval, team, on_progress) if data.eval else Scores()
+    stats = hb.stats(model)
+    if team.memory_ranks:
+        hb.dismiss(model)
+    if not team.reports:
+        return None
     return Report(
         train_samples=training.samples,
         eval_samples=scores.samples,
         auc=scores.auc,
         log_loss=scores.log_loss,
         samples_per_s=training.samples_per_s,
-        rows=count_rows(model),
-        synthetic=data.synthetic,
+        rows=stats["rows"],
+        synthetic=not inputs.files,
+        ranks=team.trainers,
+        memory_ranks=team.memory_ranks,
+        bytes_sent=stats["bytes_sent"],
+        shard_balance=stats["shard_balance"],
+        wait_seconds=stats["wait_seconds"],
     )

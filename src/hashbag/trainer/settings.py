@@ -1,7 +1,9 @@
 """The settings of a training run, with their defaults. The command line reads them without loading torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 
 class TableOptimizer(str, Enum):
@@ -10,6 +12,16 @@ class TableOptimizer(str, Enum):
     ROWWISE_ADAGRAD = "rowwise-adagrad"
     ADAM = "adam"
     ROWWISE_ADAM = "rowwise-adam"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: Sequence[Path] = ()
+    """With none, the data is synthetic."""
+    eval_files: Sequence[Path] = ()
+    eval_fraction: float = 0.2
+    samples: int = 100_000
+    """Of synthetic data."""
 
 
 @dataclass(frozen=True)
