@@ -38,6 +38,11 @@ NB_MODULE(_engine, m) {
   m.def("simd", simd, "The name of the kernel variant in use.");
   m.def("simd_variants", simd_variants, "The kernel variants that this CPU runs, widest first.");
   m.def("use_simd", use_simd);
+  m.def("recycled_bytes", [](size_t count) {
+    Scratch<uint8_t> memory(count);
+    uint8_t* data = memory.data();
+    return capsule_of(data, {count}, owner_of(std::move(memory)));
+  });
   m.def("run_serially", run_serially, "Keeps OpenMP from starting a team for this thread, in torch too.");
 
   nb::class_<SharedStore> store(m, "Store");

@@ -69,6 +69,15 @@ struct SharedStore {
   auto writing(const Body& body) {
     const Working working;
     const std::unique_lock lock(mutex);
+    const std::unique_lock index_lock(index_mutex);
+    return body(store);
+  }
+
+  /// For changes to the kept gradients alone.
+  template <typename Body>
+  auto with_gradients(const Body& body) {
+    const Working working;
+    const std::unique_lock lock(mutex);
     return body(store);
   }
 
@@ -81,6 +90,8 @@ struct SharedStore {
 
   Store store;
   mutable std::shared_mutex mutex;
+  /// Enough for finding rows, so that a prefetch goes on during an update. Writers take it after `mutex`.
+  mutable std::shared_mutex index_mutex;
 };
 
 void bind_tables(nb::module_& m, nb::class_<SharedStore>& store);

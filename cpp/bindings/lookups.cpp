@@ -26,7 +26,7 @@ Record prepare(const SharedStore& self, const Wiring& wiring, const HeldBatch& b
   std::vector<bool> frozen(tables.size());
   for (uint32_t o = 0; o < record.lookup->outputs().size(); ++o) {
     const uint32_t t = record.lookup->outputs()[o].table;
-    const std::shared_lock lock(self.mutex);
+    const std::shared_lock lock(self.index_mutex);
     record.lookup->find(tables[t], o);
     frozen[t] = tables[t].frozen();
   }
@@ -60,7 +60,7 @@ Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t col
 /// Returns whether any table's kept gradient has overflowed.
 bool backward(SharedStore& self, Record& record, const Gradients& gradients) {
   const std::vector<Strided> parts = by_output(*record.lookup, gradients);
-  return self.writing([&](Store& store) {
+  return self.with_gradients([&](Store& store) {
     store.backward(record.lookup, parts, std::exchange(record.forecast, {}));
     return std::ranges::any_of(store.gradients(), &TableGradient::overflowed);
   });

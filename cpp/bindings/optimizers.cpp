@@ -48,24 +48,29 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
           double gradient_scale) {
   const std::vector<Hyperparameters> settings = read_groups(groups, count, gradient_scale);
   size_t tables = 0;
-  std::vector<std::shared_mutex*> mutexes;
+  std::vector<SharedStore*> stores;
   for (StoreOptimizer* part : optimizers) {
     tables += part->optimizer.tables().size();
-    mutexes.push_back(&part->shared.mutex);
+    stores.push_back(&part->shared);
   }
   if (tables != settings.size())
     reject("there are ", settings.size(), " parameter groups for ", tables, " tables");
 
   const Working working;
-  std::ranges::sort(mutexes);  // one order for all callers
-  std::vector<std::unique_lock<std::shared_mutex>> locks;
-  locks.reserve(mutexes.size());
-  for (std::shared_mutex* mutex : mutexes) locks.emplace_back(*mutex);
+  std::ranges::sort(stores);  // one order for all callers
+  const auto lock_all = [&](std::shared_mutex SharedStore::* mutex) {
+    std::vector<std::unique_lock<std::shared_mutex>> locks;
+    locks.reserve(stores.size());
+    for (SharedStore* store : stores) locks.emplace_back(store->*mutex);
+    return locks;
+  };
+  const auto locks = lock_all(&SharedStore::mutex);
   if (std::ranges::none_of(optimizers,
                            [](StoreOptimizer* part) { return part->any(&TableGradient::present); })) {
     return false;
   }
 
+  auto index_locks = lock_all(&SharedStore::index_mutex);
   std::vector<Step> steps;
   steps.reserve(optimizers.size());
   std::span<const Hyperparameters> rest = settings;
@@ -73,6 +78,7 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
     steps.emplace_back(part->optimizer, rest.first(part->optimizer.tables().size()));
     rest = rest.subspan(part->optimizer.tables().size());
   }
+  index_locks.clear();
   for (Step& prepared : steps) prepared.apply();
   return true;
 }
@@ -114,7 +120,7 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
            })
       .def("drop_gradients",
            [](StoreOptimizer& self) {
-             self.shared.writing([&](Store& s) {
+             self.shared.with_gradients([&](Store& s) {
                for (const uint32_t t : self.optimizer.tables()) s.drop_gradient(t);
              });
            })
@@ -141,16 +147,17 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store) {
            })
       .def("drop_gradients",
            [](SharedStore& self) {
-             self.writing([](Store& s) {
+             self.with_gradients([](Store& s) {
                for (size_t t = 0; t < s.tables().size(); ++t) s.drop_gradient(t);
              });
            })
       .def("squared_gradient_norm",
            [](SharedStore& self, const std::vector<float>& scales) {
-             return self.writing([&](Store& s) { return s.squared_gradient_norm(scales); });
+             return self.with_gradients([&](Store& s) { return s.squared_gradient_norm(scales); });
            })
-      .def("scale_gradients",
-           [](SharedStore& self, float scale) { self.writing([&](Store& s) { s.scale_gradients(scale); }); });
+      .def("scale_gradients", [](SharedStore& self, float scale) {
+        self.with_gradients([&](Store& s) { s.scale_gradients(scale); });
+      });
 }
 
 }  // namespace hashbag::python

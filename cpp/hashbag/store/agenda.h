@@ -73,8 +73,8 @@ class Agenda {
   std::vector<std::shared_ptr<Job>> awaiting_;  ///< A gradient, for some output.
   std::vector<Updates> deferred_;               ///< Each of other tables.
   std::vector<bool> to_prepare_;                ///< By table.
-  /// Servings for a backward pass since the last step, and before it. A step is planned once they are equal, so
-  /// that accumulated gradients are not planned over and over.
+  /// Servings for a backward pass since the last step, and before it. A step is planned once they are equal,
+  /// so that accumulated gradients are not planned over and over.
   size_t rounds_ = 0;
   size_t usual_rounds_ = 1;
 };

@@ -39,7 +39,6 @@ void Lookup::prepare(const Table& table, uint32_t o) {
   found_early_[o] = static_cast<char>(output.found && output.erasures == table.erasures());
   output.found = true;
   output.erasures = table.erasures();
-  output.version = table.version();
 }
 
 void Lookup::find(const Table& table, uint32_t o) {
@@ -53,6 +52,7 @@ void Lookup::run(std::span<const Table> tables, bool training) {
     const Table& table = tables[outputs_[o].table];
     set_trains(o, training && !table.frozen());
     prepare(table, o);
+    outputs_[o].version = table.version();
   }
   for_each_tile(work(), [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
     const Output& output = outputs_[o];

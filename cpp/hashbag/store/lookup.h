@@ -27,7 +27,8 @@ class Lookup : public Layout {
   /// Outputs whose ids are folded already, and are kept alive by `owner`.
   Lookup(std::vector<Output> outputs, std::shared_ptr<const void> owner);
 
-  /// Finds one output's rows ahead of time, on the caller's thread. The table may change before it is pooled.
+  /// Finds one output's rows ahead of time, on the caller's thread. It reads only the index, so it may run
+  /// while a step is applied. The table may change before it is pooled.
   void find(const Table& table, uint32_t o);
 
   /// Pools every output into memory that `take_values` then gives.

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hashbag._engine import recycled_bytes
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor
+from hashbag.tables.arrays import from_dlpack
 
 _PLAIN = (str, bytes, int, float, type(None))
+_LARGE_BYTES = 1 << 17
 
 
 def is_jagged(item: Any) -> bool:
@@ -64,10 +67,27 @@ def _holds_tensors(leaf: Any) -> bool:
     return is_jagged(leaf) or hasattr(leaf, "key_dim")
 
 
+def may_refill(batches: object) -> bool:
+    """Whether taking a batch might overwrite an earlier one."""
+    if isinstance(batches, torch.utils.data.DataLoader):
+        return batches.num_workers == 0 and not (batches.pin_memory and torch.accelerator.is_available())
+    return not isinstance(batches, list | tuple)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    special = (
+        tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
+    )
+    return type(tensor) is Tensor and tensor.is_cpu and not special and tensor.is_contiguous()
+
+
 def cloned(leaf: Any) -> Any:
     """Shares no memory with a leaf that its loader may refill."""
     if isinstance(leaf, Tensor):
-        return leaf.clone()
+        if not _is_plain(leaf) or leaf.nbytes < _LARGE_BYTES:
+            return leaf.clone()
+        # Fresh pages would take several times as long as the copy, and the loader waits for it.
+        return from_dlpack(recycled_bytes(leaf.nbytes)).view(leaf.dtype).view(leaf.shape).copy_(leaf)
     if _holds_tensors(leaf):
         return _map_attributes(cloned, leaf)
     return leaf.copy() if hasattr(leaf, "__array_interface__") and hasattr(leaf, "copy") else leaf

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from hashbag import _engine
-from hashbag.pipeline.batches import cloned, is_keyed, keyed_leaves, map_leaves, moved
+from hashbag.pipeline.batches import cloned, is_keyed, keyed_leaves, map_leaves, may_refill, moved
 from hashbag.pipeline.planner import Planner, Wishes
 from hashbag.tables.collection import Collection
 from hashbag.tables.lookahead import Prepared
@@ -66,7 +67,10 @@ class Stages:
         self, tables: Iterable[Collection], batches: Iterable[Any], device: torch.device | None
     ) -> None:
         self._source = iter(batches)
-        self._refillable = not isinstance(batches, list | tuple)
+        self._refillable = may_refill(batches)
+        self._cores = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        )
         self._device = device
         self._stream = torch.Stream(device) if device and device.type not in ("cpu", "meta") else None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "hashbag-plan", _run_serially)
@@ -80,7 +84,9 @@ class Stages:
 
     def request(self) -> None:
         """Starts on one more batch."""
-        request = _Request([planner.wishes for planner in self.planners])
+        # With no core to spare, planning local lookups early would only hold up torch's threads.
+        crowded = self._stream is None and torch.get_num_threads() >= max(self._cores, 2)
+        request = _Request([{} if crowded and not p.group.world else p.wishes for p in self.planners])
         if torch._C._autograd._profiler_enabled():
             for name in ("load", self._early_stage, *(["copy"] if self._device else [])):
                 request.open_span(name)
