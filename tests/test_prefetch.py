@@ -173,7 +173,7 @@ def test_a_batch_that_the_body_edits_is_looked_up_as_it_is_then():
     def body(model, index, features):
         if index == 1:
             features.values().numpy()[-1] += 100  # NumPy leaves no mark on the tensor
-        elif index == 2:
+        elif index == 5:
             features = hb.KeyedJaggedTensor(["b", "a"], features.values(), lengths=features.lengths())
         elif index == 3:
             features.lengths().copy_(features.lengths().roll(1))

@@ -3,23 +3,25 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import hashbag as hb
+from hashbag.ranks import member
 from tests.ranks import program, workload
 from tests.ranks.job import Job, assert_agrees_with_one_process, on, play
 from tests.ranks.pool import LOOPBACK, Pool
 from tests.ranks.workload import Model, step
 
 
-@pytest.mark.parametrize("ending", ["destroy", "exit"])
-def test_serve_returns_when_the_trainers_exit(tmp_path, ending):
-    job = Job(4, 2)
-    with program.started(tmp_path, job, ending, range(job.ranks), LOOPBACK) as process:
+@pytest.mark.parametrize(("world", "ending"), [(Job(3, 1), "destroy"), (Job(4, 2), "exit")], ids=str)
+def test_serve_returns_when_the_trainers_exit(tmp_path, world, ending):
+    with program.started(tmp_path, world, ending, range(world.ranks), LOOPBACK) as process:
         program.finish(process)
-    assert_agrees_with_one_process(program.outcomes(tmp_path, job), program.train, job, {})
+    assert_agrees_with_one_process(program.outcomes(tmp_path, world), program.train, world, {})
 
 
 @on(Job(2, 1, True), Job(4, 2))
@@ -48,7 +50,7 @@ def test_tables_raise_once_their_memory_ranks_are_dismissed(job):
 @on(Job(2, 1))
 def test_serve_raises_on_a_trainer(job):
     model, optimizers = job.start()
-    with pytest.raises(RuntimeError, match="memory rank"):
+    with pytest.raises(RuntimeError, match=r"memory.rank"):
         hb.serve(model, optimizers)
 
 
@@ -59,8 +61,29 @@ def test_trainers_raise_if_a_memory_rank_was_given_another_optimizer(job):
     def train():
         job.train(*job.start(optimizer="Adam" if odd else "SGD"), job.batches(2))
 
-    with pytest.raises((RuntimeError, ValueError), match="optimizer"):
+    with pytest.raises((RuntimeError, ValueError), match=r"SGD.*Adam"):
         train()
+
+
+@on(Job(2, 1, remote=tuple(workload.NAMES)), Job(3, 1, True), Job(4, 2, True, fine_grained_updates=False))
+def test_step_returns_before_a_memory_rank_has_begun_its_update(job):
+    """A memory rank holds each update back until every trainer has said that its step has returned."""
+    word, stage = torch.zeros(1), member.stage
+
+    def held_back(name):
+        for trainer in range(job.trainers) if name == "update" else ():
+            dist.recv(word, trainer)
+        return stage(name)
+
+    model = job.distribute(Model(job.tables()))
+    with mock.patch.object(member, "stage", held_back):
+        optimizers = job.serve(workload.optimizers(model))
+    for batch in job.loop(model, job.batches(3)):
+        job.forward(model, batch).backward()
+        step(optimizers)
+        for rank in range(job.trainers, job.ranks) if job.rank is not None else ():
+            dist.send(word, rank)
+    job.note_state(model, optimizers)
 
 
 GROUP_TIMEOUT = 2
@@ -83,7 +106,7 @@ def test_a_memory_rank_may_idle_for_longer_than_the_groups_timeout(tmp_path):
     assert_agrees_with_one_process(outcomes[:1], pause_between_steps, job, {})
 
 
-def lose_a_rank(job, victim, how=signal.SIGKILL):
+def lose_a_rank(job, victim):
     """Gives the error that ended this rank's work."""
     job.rank = dist.get_rank()
     pids = [None] * job.ranks
@@ -94,7 +117,7 @@ def lose_a_rank(job, victim, how=signal.SIGKILL):
         model, optimizers = job.start()
         for index, batch in enumerate(job.loop(model, job.batches(30))):
             if index == 2 and job.rank == killer:
-                os.kill(pids[victim], how)
+                os.kill(pids[victim], signal.SIGKILL)
             model(batch).sum().backward()
             step(optimizers)
     except RuntimeError as error:

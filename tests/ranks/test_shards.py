@@ -1,5 +1,6 @@
 """Where rows live, what handles say of them, and what the exchange costs."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -31,14 +32,17 @@ def test_a_row_lives_with_the_owner_that_its_id_gives(job):
     tables, _ = job.start(job.tables())
     row_ids = [*EXTREME_IDS, *range(-40, -2, 3), *range(4, 90, 4)]
     key = mix64 if job.bucketing == "hash" else int
-    for name, stored in [("user", row_ids), ("item", row_ids), ("bucket", range(7))]:
+    for name in ("user", "item"):
         fill(tables.table(name), ids(*row_ids))
         owners = job.memory_ranks if job.is_remote(name) else job.trainers
-        counts = Counter(key(row_id) % owners for row_id in stored)
+        counts = Counter(key(row_id) % owners for row_id in row_ids)
         stats = tables.table(name).stats()
-        assert stats["rows"] == len(stored)
+        assert stats["rows"] == len(row_ids)
         assert stats["shard_rows"] == [counts[owner] for owner in range(owners)]
-        assert stats["shard_balance"] == pytest.approx(max(counts.values()) * owners / len(stored))
+        assert stats["shard_balance"] == pytest.approx(max(counts.values()) * owners / len(row_ids))
+    hashed = tables.table("bucket").stats()["shard_rows"]
+    assert sum(hashed) == 7
+    assert max(hashed) == math.ceil(7 / (job.memory_ranks or job.trainers))
 
 
 @on(Job(2, bucketing="table"), Job(4, bucketing="table"))
@@ -46,18 +50,19 @@ def test_bucketing_by_table_keeps_each_table_whole_and_uses_every_rank(job):
     tables, _ = job.start(job.tables([Spec(f"t{index}", 4, ("a",)) for index in range(4)]))
     for index in range(4):
         fill(tables.table(f"t{index}"), torch.arange(10))
-        assert sorted(tables.table(f"t{index}").stats()["shard_rows"]) == [0] * (job.ranks - 1) + [10]
+        assert tables.table(f"t{index}").stats()["shard_rows"] == [10]
     assert hb.stats(tables)["rows_by_rank"] == [40 // job.ranks] * job.ranks
 
 
 @on(Job(2), Job(3), Job(4), Job(4, bucketing="modulo"))
 def test_multiples_of_the_world_size_are_balanced_unless_modulo_was_asked_for(job):
     tables, optimizers = job.start(job.tables([Spec("a", 2, ("a",))]))
-    tables(batch(a=[[job.ranks * index for index in range(4000)]])).values().sum().backward()
+    features = hb.KeyedJaggedTensor(["a"], job.ranks * torch.arange(40_000), lengths=ids(40_000))
+    tables(features).values().sum().backward()
     step(optimizers)
     stats = hb.stats(tables)
-    assert stats["rows"] == 4000
-    assert stats["shard_balance"] == pytest.approx(1 if job.bucketing == "hash" else job.ranks, abs=0.1)
+    assert stats["rows"] == 40_000
+    assert stats["shard_balance"] == pytest.approx(1 if job.bucketing == "hash" else job.ranks, abs=0.05)
 
 
 @on(*spread(WORLDS, 0))
@@ -175,50 +180,53 @@ def test_each_table_takes_the_exchange_that_sends_fewer_bytes(worlds):
         assert sent == pytest.approx([sum(expected), *expected], rel=0.1), exchange
 
 
+def train_tables(job, tables, optimizers, steps):
+    """Gives the collectives that it took."""
+    before = hb.stats(tables)["collectives"]
+    for one in job.loop(tables, job.batches(steps)):
+        tables(one.features).values().sum().backward()
+        step(optimizers)
+    return hb.stats(tables)["collectives"] - before
+
+
 def collectives_of_a_step(job, count):
     specs = [Spec(f"t{index}", 1 + index, (("history", "user")[index // 2 % 2],)) for index in range(count)]
     tables, optimizers = job.start(job.tables(specs))
-    counts = []
-    for steps in (3, 5):
-        before = hb.stats(tables)["collectives"]
-        for one in job.loop(tables, job.batches(steps)):
-            tables(one.features).values().sum().backward()
-            step(optimizers)
-        counts.append(hb.stats(tables)["collectives"] - before)
-    return (counts[1] - counts[0]) / 2
+    train_tables(job, tables, optimizers, 1)
+    return train_tables(job, tables, optimizers, 4) / 4
 
 
-@pytest.mark.parametrize("prefetch", [False, True])
 @pytest.mark.parametrize("memory_ranks", [0, 1])
-def test_a_step_takes_the_same_few_collectives_whatever_the_tables_and_ranks(worlds, memory_ranks, prefetch):
-    remote = tuple(f"t{index}" for index in range(0, 40, 2))
-    counts = {
-        result
-        for ranks, count in [(2 + memory_ranks, 2), (2 + memory_ranks, 40), (4, 40)]
-        for *_, result in worlds.run(
-            collectives_of_a_step, Job(ranks, memory_ranks, prefetch, remote=remote), count=count
-        )
-    }
-    assert len(counts) == 1
-    assert 0 < counts.pop() <= 8 * (1 + memory_ranks)
+def test_a_step_takes_the_same_few_collectives_whatever_the_tables_and_ranks(worlds, memory_ranks):
+    def counts(ranks, tables, prefetch=False):
+        job = Job(ranks, memory_ranks, prefetch, remote=tuple(f"t{index}" for index in range(0, 40, 2)))
+        return {result for *_, result in worlds.run(collectives_of_a_step, job, count=tables)}
+
+    (few,) = counts(2, 2)
+    assert 0 < few <= 6
+    assert counts(2, 40) == counts(4, 40) == {few}
+    # Prefetching adds a vote on the loop's end, and a second exchange of ids when one rank's batch is late.
+    assert max(counts(4, 40, prefetch=True)) <= few + 2.25
 
 
 @on(Job(2, prefetch=True), Job(2, 1, True))
 def test_the_profiler_names_each_stage(job):
-    model, optimizers = job.start()
+    tables, optimizers = job.start(job.tables())
     with torch.profiler.profile() as profile:
-        for one in job.loop(model, job.batches(6)):
-            model(one).sum().backward()
-            step(optimizers)
-    stages = [
-        "load",
-        "route",
-        "exchange_ids",
-        "pool",
-        "exchange_vectors",
-        "merge",
-        "exchange_gradients",
-        "update",
-    ]
+        train_tables(job, tables, optimizers, 6)
+    stages = ["load", "plan", "route", "exchange_ids", "pool", "exchange_vectors", "merge"]
+    stages += ["exchange_gradients", "update", "wait_for_batch"]
     missing = {f"hashbag.{stage}" for stage in stages} - {event.name for event in profile.events()}
     assert not missing, missing
+
+
+@on(Job(2))
+def test_stats_count_every_collective_that_torch_sees(job):
+    tables, optimizers = job.start(job.tables())
+    before = hb.stats(tables)["collectives"]
+    with torch.profiler.profile() as profile:
+        for one in hb.prefetch(tables, job.batches(3)):
+            tables(one.features).values().sum().backward()
+            step(optimizers)
+    seen = sum(event.name.startswith("c10d::") for event in profile.events())
+    assert hb.stats(tables)["collectives"] - before == seen > 0

@@ -57,25 +57,25 @@ def changed(**fields):
 
 # The odd rank's collection and options, and what the message must name.
 DIFFERENCES = [
-    (lambda job: job.tables(changed(dim=6)), {}, r"item.*dim.*(5.*6|6.*5)"),
-    (lambda job: job.tables(changed(pooling="sum")), {}, r"item.*(pooling|mean)"),
-    (lambda job: job.tables(changed(hash_size=9)), {}, r"item.*hash_size"),
-    (lambda job: job.tables(changed(features=("item",))), {}, r"item.*feature"),
-    (lambda job: job.tables(changed(name="other")), {}, r"other"),
-    (lambda job: job.tables(item={"max_rows": 9}), {}, r"item.*max_rows"),
-    (lambda job: job.tables(SPECS[:3]), {}, r"bucket"),
-    (lambda job: job.tables(user={"placement": "remote"}), {}, r"user.*(placement|remote)"),
-    (lambda job: hb.EmbeddingBagCollection(job.tables().embedding_bag_configs(), seed=1), {}, r"seed"),
-    (Job.tables, {"bucketing": "modulo"}, r"bucketing"),
-    (Job.tables, {"exchange": "rows"}, r"exchange"),
+    (lambda job: job.tables(changed(dim=6)), {}, ["item", "embedding_dim", "5", "6"]),
+    (lambda job: job.tables(changed(pooling="sum")), {}, ["item", "pooling", "sum", "mean"]),
+    (lambda job: job.tables(changed(hash_size=9)), {}, ["item", "hash_size"]),
+    (lambda job: job.tables(changed(features=("item",))), {}, ["item", "feature_names"]),
+    (lambda job: job.tables(changed(name="other")), {}, ["item", "other"]),
+    (lambda job: job.tables(item={"max_rows": 9}), {}, ["item", "max_rows"]),
+    (lambda job: job.tables(SPECS[:3]), {}, ["bucket"]),
+    (lambda job: job.tables(user={"placement": "remote"}), {}, ["user", "placement"]),
+    (lambda job: hb.EmbeddingBagCollection(job.tables().embedding_bag_configs(), seed=1), {}, ["seed"]),
+    (Job.tables, {"bucketing": "modulo"}, ["bucketing"]),
+    (Job.tables, {"exchange": "rows"}, ["exchange"]),
 ]
 
 
 @on(Job(2), Job(4), Job(3, 1))
 def test_ranks_that_differ_all_fail_at_the_start_with_the_difference_named(job):
     odd = job.rank == job.ranks - 1
-    for tables, options, message in DIFFERENCES:
-        with pytest.raises(ValueError, match=f"(?s){message}"):
+    for tables, options, words in DIFFERENCES:
+        with pytest.raises(ValueError, match="".join(f"(?=.*{word})" for word in words)):
             job.distribute(tables(job) if odd else job.tables(), **(options if odd else {}))
     with pytest.raises(ValueError, match="memory_ranks"):
         hb.distribute(job.tables(), 1 - job.memory_ranks if odd else job.memory_ranks)
