@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from dataclasses import replace
 
 import pytest
@@ -291,9 +292,33 @@ def test_a_batch_that_the_loop_edits_or_skips_is_taken_as_it_is(job):
     job.note_state(model, optimizers)
 
 
+def large_batch(rank, index):
+    """Some ids recur within a batch and between batches, and most do not."""
+    generator = torch.Generator().manual_seed(1000 * rank + index)
+    lengths = torch.randint(18, (6 * 500,), generator=generator)
+    values = torch.randint(30_000, (int(lengths.sum()),), generator=generator) * 0x1E3779B97F4A7C15
+    features = hb.KeyedJaggedTensor(list(workload.LONGEST_BAG), values, torch.ones(len(values)), lengths)
+    return workload.Batch(features, torch.zeros(500, 3), torch.randn(500, generator=generator))
+
+
+@on(*spread([(2, 0, True), (3, 0, False), (2, 1, True), (3, 1, True), (4, 2, True)], 0))
+def test_batches_of_many_thousand_ids_train(job):
+    tables, optimizers = job.start(job.tables(SPECS[:3]))
+    batches = [workload.join([large_batch(rank, index) for rank in job.parts]) for index in range(4)]
+    for batch in job.loop(tables, batches):
+        pooled = tables(batch.features).values()
+        job.note_own(pooled)
+        job.loss(0.1 * (pooled - batch.labels[:, None])).backward()
+        step(optimizers)
+    job.note_state(tables, optimizers)
+
+
 def train_plainly(job):
     model, optimizers = job.start(Model(job.tables(is_weighted=True)), "Adam")
-    job.train(model, optimizers, job.batches(6, samples=lambda rank, step: 20 + rank))
+    for index, batch in enumerate(job.loop(model, job.batches(6, samples=lambda rank, step: 20 + rank))):
+        job.forward(model, batch).backward()
+        time.sleep(0.005 * (index % 2))  # so that owners finish their idle work in some steps, not in all
+        step(optimizers)
     job.note_state(model, optimizers)
     return hb.stats(model)["prefetched_lookups"]
 

@@ -59,7 +59,9 @@ def test_trainers_raise_if_a_memory_rank_was_given_another_optimizer(job):
     odd = job.rank == job.ranks - 1
 
     def train():
-        job.train(*job.start(optimizer="Adam" if odd else "SGD"), job.batches(2))
+        model, optimizers = job.start(optimizer="Adam" if odd else "SGD")
+        model(job.batch(0)).sum().backward()
+        step(optimizers)
 
     with pytest.raises((RuntimeError, ValueError), match=r"SGD.*Adam"):
         train()

@@ -80,7 +80,8 @@ def test_ranks_that_differ_all_fail_at_the_start_with_the_difference_named(job):
     with pytest.raises(ValueError, match="memory_ranks"):
         hb.distribute(job.tables(), 1 - job.memory_ranks if odd else job.memory_ranks)
     model, optimizers = job.start()
-    job.train(model, optimizers, job.batches(1))
+    model(job.batch(0)).sum().backward()
+    step(optimizers)
 
 
 @on(Job(1), Job(2))
