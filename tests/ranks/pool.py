@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -95,6 +96,7 @@ class Pool:
 
 
 def _work(rank, size, store, group_timeout, ready, pipe):
+    gc.freeze()  # or the collector would walk, and so copy, all that the imports made
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)

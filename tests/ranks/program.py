@@ -5,6 +5,7 @@ are done, and fails if one does. A rank that comes to its end saves its outcome 
 """
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -45,6 +46,7 @@ def run_rank(folder, job, ending):
 
 
 def main(folder, world, memory_ranks, ending, *ranks):
+    gc.freeze()  # spares each rank a second at its exit
     children = []
     for rank in ranks:
         children.append(os.fork())

@@ -15,21 +15,24 @@ from tests.ranks.job import TOLERANCE, Job, on, spread
 from tests.ranks.workload import NAMES, SEED, SPECS, UNIVERSE, Model, make_batch, step
 from tests.support import OPTIMIZERS, assert_same, randn
 
-# Ranks, memory ranks and prefetch.
-WORLDS = [
-    *itertools.product([1, 2, 3, 4], [0], [False, True]),
-    *[(2, 1, False), (2, 1, True), (3, 1, True), (3, 2, True), (4, 1, True), (4, 2, False), (4, 2, True)],
-]
 _turns = itertools.count()
 
 
+def next_jobs():
+    """Every world size, with and without memory ranks. Prefetch and the options change from call to call."""
+    turn = next(_turns)
+    local = [(ranks, 0, (ranks + turn) % 2 == 0) for ranks in (1, 2, 3, 4)]
+    one_trainer, plain = [(2, 1), (3, 2)][turn % 2], [(4, 2), (2, 1), (4, 1), (3, 1)][turn % 4]
+    return spread([*local, (*one_trainer, True), (3, 1, True), (4, 2, True), (*plain, False)], turn)
+
+
 def everywhere(test):
-    return on(*spread(WORLDS, next(_turns)))(test)
+    return on(*next_jobs())(test)
 
 
-def everywhere_with(name, values):
-    """The worlds take the values in turn."""
-    jobs = spread(WORLDS, next(_turns))
+def everywhere_with(name, values, rounds=1):
+    """The jobs take the values in turn."""
+    jobs = [job for _ in range(rounds) for job in next_jobs()]
     return pytest.mark.parametrize(("job", name), list(zip(jobs, itertools.cycle(values))), ids=str)
 
 
@@ -39,11 +42,7 @@ def initial_rows(spec, row_ids):
     return hb.EmbeddingBagCollection([config], seed=SEED)(features).values().detach()
 
 
-@pytest.mark.parametrize(
-    ("job", "optimizer"),
-    [(job, name) for turn, name in enumerate(OPTIMIZERS) for job in spread(WORLDS[turn % 2 :: 2], turn)],
-    ids=str,
-)
+@everywhere_with("optimizer", OPTIMIZERS, rounds=3)
 def test_each_optimizer_with_weight_decay_follows_the_float64_oracle(job, optimizer):
     tables, (sparse, _) = job.start(job.tables(), optimizer, weight_decay=0.2)
     oracle = Oracle(SPECS, Rule(optimizer, lr=0.1, weight_decay=0.2, eps=0.05), UNIVERSE, initial_rows)
@@ -66,7 +65,7 @@ def test_each_optimizer_with_weight_decay_follows_the_float64_oracle(job, optimi
         )
 
 
-@everywhere_with("optimizer", OPTIMIZERS)
+@everywhere_with("optimizer", OPTIMIZERS, rounds=2)
 def test_a_model_trains_with_batches_of_different_sizes(job, optimizer):
     model, optimizers = job.start(optimizer=optimizer)
     batches = job.batches(5, samples=lambda rank, step: (7, 0, 1, 12, 3)[(2 * rank + step) % 5])

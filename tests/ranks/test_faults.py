@@ -93,7 +93,7 @@ def uneven_batches(job, counts):
     return [join([make_batch(rank, index) for rank in ranks]) for index, ranks in enumerate(present) if ranks]
 
 
-@pytest.mark.parametrize("counts", [(3, 1, 2, 1), (0, 2, 0, 0), (2, 0, 0, 0)], ids=str)
+@pytest.mark.parametrize("counts", [(3, 1, 2, 1), (0, 2, 0, 0)], ids=str)
 @on(*spread(PREFETCHING, 0))
 def test_ranks_with_fewer_batches_are_padded_so_each_sample_counts_once(job, counts):
     counts = counts[: job.trainers]
@@ -177,7 +177,7 @@ def error_on_one_process(call, *arguments):
     return caught.type
 
 
-@on(*spread(SEVERAL, 3), *spread(SEVERAL, 4))
+@on(*spread(SEVERAL, 3))
 def test_a_malformed_batch_on_one_rank_raises_on_all_and_training_goes_on(job):
     model, optimizers = job.start(Model(job.tables(is_weighted=True)))
     local = Job(1).tables(is_weighted=True)

@@ -80,10 +80,20 @@ def test_handles_speak_of_the_whole_table_while_each_rank_passes_its_own_ids(job
         job.note([table.ids(), table.stats()["rows"], table.stats()["dim"]])
 
 
-@on(*spread(WORLDS, 1), *spread(WORLDS, 2))
-def test_max_rows_counts_the_whole_table_and_a_refused_change_changes_no_table(job):
-    # Either a local table is full and a remote one must not change, or the other way round.
-    name = "user" if job.depth == 2 else "item"
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [
+        (Job(1), "user"),
+        (Job(2, prefetch=True), "item"),
+        (Job(3, bucketing="modulo"), "user"),
+        (Job(4, bucketing="table", exchange="rows"), "item"),
+        (Job(2, 1, True, exchange="pooled"), "item"),
+        (Job(3, 1, True), "user"),  # a local table is full, and the remote one must not change
+        (Job(4, 2, True), "item"),  # the other way round
+    ],
+    ids=str,
+)
+def test_max_rows_counts_the_whole_table_and_a_refused_change_changes_no_table(job, name):
     specs = [Spec("user", 3, ("a",)), Spec("item", 2, ("a",))]
     tables, optimizers = job.start(job.tables(specs, **{name: {"max_rows": 12}}), "Adam")
     table = tables.table(name)
