@@ -1,6 +1,7 @@
 """`hb.prefetch` on one process: the user's own batches, in order, and the plain loop's bits."""
 
 import itertools
+import os
 import threading
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass, field
@@ -31,6 +32,11 @@ class Record:
     labels: torch.Tensor
     source: str = "file"
     derived: int = field(init=False, default=0)
+
+
+@pytest.fixture(autouse=True)
+def spare_core(set_threads):
+    set_threads(1)
 
 
 def batches(count, first=0):
@@ -363,6 +369,17 @@ def test_the_profiler_names_each_stage():
         run(lambda model, loader: hb.prefetch(model, loader, device="cpu"), batches(6))
     stages = {f"hashbag.{stage}" for stage in ("load", "copy", "plan", "pool", "update", "wait_for_batch")}
     assert stages <= {event.name for event in profile.events()}
+
+
+def test_nothing_is_planned_early_where_torch_takes_every_core(set_threads):
+    set_threads(max(os.cpu_count(), 2))
+    assert_as_the_plain_loop(lambda: iter(batches(4)), 0)
+
+
+def test_a_loader_may_refill_a_large_buffer():
+    buffer = torch.zeros(300, 200, dtype=torch.float64)
+    loader = (buffer.fill_(step) for step in range(5))
+    assert_same(list(hb.prefetch(Model(), loader)), [torch.full_like(buffer, step) for step in range(5)])
 
 
 def test_stats_count_lookups_and_those_that_were_prefetched():
