@@ -117,7 +117,7 @@ def test_a_batch_past_the_limit_is_refused_without_being_read(too_many):
         ("weight_init_min", float("nan"), ValueError),
         ("weight_init_max", -1.0, ValueError),
         ("init_fn", torch.nn.init.zeros_, ValueError),
-        ("data_type", hb.DataType.FP16, ValueError),
+        ("data_type", "INT8", ValueError),
     ],
 )
 def test_a_bad_field_is_refused_by_name(field, value, error):

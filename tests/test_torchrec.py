@@ -108,7 +108,7 @@ def test_a_torchrec_config_keeps_its_own_initial_bounds(bounds, low, high):
     ("field", "value"),
     [
         ("init_fn", torch.nn.init.zeros_),
-        ("data_type", torchrec.DataType.FP16),
+        ("data_type", torchrec.DataType.INT8),
         ("pooling", torchrec.PoolingType.NONE),
         ("need_pos", True),
         ("num_embeddings_post_pruning", 5),

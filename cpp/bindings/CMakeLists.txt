@@ -4,7 +4,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_engine NB_SUPPRESS_WARNINGS engine.cpp exchange.cpp lookups.cpp optimizers.cpp tables.cpp)
+nanobind_add_module(_engine NB_SUPPRESS_WARNINGS engine.cpp exchange.cpp lookups.cpp optimizers.cpp tables.cpp
+  transfer.cpp)
 nanobind_add_module(_features NB_SUPPRESS_WARNINGS features.cpp)
 foreach(module _engine _features)
   target_link_libraries(${module} PRIVATE hashbag)

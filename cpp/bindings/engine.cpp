@@ -49,5 +49,6 @@ NB_MODULE(_engine, m) {
   bind_tables(m, store);
   bind_lookups(m, store);
   bind_optimizers(m, store);
+  bind_transfer(store);
   bind_exchange(m, store);
 }

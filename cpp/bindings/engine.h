@@ -97,6 +97,7 @@ struct SharedStore {
 void bind_tables(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store);
+void bind_transfer(nb::class_<SharedStore>& store);
 void bind_exchange(nb::module_& m, nb::class_<SharedStore>& store);
 
 }  // namespace hashbag::python

@@ -23,14 +23,14 @@ Record prepare(const SharedStore& self, const Wiring& wiring, const HeldBatch& b
   const Working working;
   const std::span<const Table> tables = self.store.tables();
   Record record{std::make_shared<Lookup>(tables, wiring, batch, LookupOptions{pooled, trains, true})};
-  std::vector<bool> frozen(tables.size());
+  std::vector<bool> skipped(tables.size());
   for (uint32_t o = 0; o < record.lookup->outputs().size(); ++o) {
     const uint32_t t = record.lookup->outputs()[o].table;
     const std::shared_lock lock(self.index_mutex);
     record.lookup->find(tables[t], o);
-    frozen[t] = tables[t].frozen();
+    skipped[t] = tables[t].frozen() || tables[t].config().evicts();  // each eviction voids a plan
   }
-  if (trains) record.forecast = forecast(record.lookup, frozen);
+  if (trains) record.forecast = forecast(record.lookup, skipped);
   return record;
 }
 

@@ -78,7 +78,10 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
     steps.emplace_back(part->optimizer, rest.first(part->optimizer.tables().size()));
     rest = rest.subspan(part->optimizer.tables().size());
   }
-  index_locks.clear();
+  const auto evicts = [](const SharedStore* shared) {
+    return std::ranges::any_of(shared->store.tables(), &TableConfig::evicts, &Table::config);
+  };
+  if (std::ranges::none_of(stores, evicts)) index_locks.clear();
   for (Step& prepared : steps) prepared.apply();
   return true;
 }

@@ -21,7 +21,8 @@ void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, co
 
 void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features,
                  bool mean, double init_min, double init_max, std::optional<int64_t> hash_size,
-                 std::optional<int64_t> max_rows, std::optional<uint64_t> seed) {
+                 std::optional<int64_t> max_rows, Format format, int64_t admit_after, Evict evict,
+                 std::optional<int64_t> ttl_steps, std::optional<uint64_t> seed) {
   new (self) TableConfig{std::move(name),
                          dim,
                          std::move(features),
@@ -30,7 +31,11 @@ void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<s
                          static_cast<float>(init_max),
                          hash_size,
                          max_rows,
-                         seed};
+                         seed,
+                         format,
+                         admit_after,
+                         evict,
+                         ttl_steps};
 }
 
 Capsule ids(const SharedStore& self, size_t t) {
@@ -52,6 +57,12 @@ nb::dict stats(const SharedStore& self, size_t t) {
   result["weight_bytes"] = stats.weight_bytes;
   result["state_bytes"] = stats.state_bytes;
   result["index_bytes"] = stats.index_bytes;
+  result["policy_bytes"] = stats.policy_bytes;
+  result["waiting"] = stats.waiting;
+  result["admitted"] = stats.admitted;
+  result["refused"] = stats.refused;
+  result["evicted"] = stats.evicted;
+  result["expired"] = stats.expired;
   return result;
 }
 
@@ -84,9 +95,18 @@ void SharedStore::assign(const std::vector<uint32_t>& tables, Optimizer* optimiz
 }
 
 void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
+  nb::enum_<Format>(m, "Format")
+      .value("FP32", Format::kFp32)
+      .value("BF16", Format::kBf16)
+      .value("FP16", Format::kFp16);
+  nb::enum_<Evict>(m, "Evict")
+      .value("NEVER", Evict::kNever)
+      .value("LRU", Evict::kLru)
+      .value("LFU", Evict::kLfu);
   nb::class_<TableConfig>(m, "TableConfig")
       .def("__init__", make_config, "name"_a, "dim"_a, "features"_a, "mean"_a, "init_min"_a, "init_max"_a,
-           "hash_size"_a.none(), "max_rows"_a.none(), "seed"_a.none());
+           "hash_size"_a.none(), "max_rows"_a.none(), "format"_a, "admit_after"_a, "evict"_a,
+           "ttl_steps"_a.none(), "seed"_a.none());
   m.def("validate", [](const std::vector<TableConfig>& configs) { validate(configs); });
 
   store

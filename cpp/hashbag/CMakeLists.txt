@@ -6,9 +6,10 @@ set(HASHBAG_FLAGS -Wall -Wextra -fno-math-errno -ffp-contract=off CACHE INTERNAL
 
 add_library(hashbag STATIC
   cpu/index.cpp cpu/pages.cpp cpu/parallel.cpp cpu/scratch.cpp cpu/sieve.cpp cpu/simd.cpp cpu/sort.cpp
-  store/agenda.cpp store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp store/gradients.cpp
-  store/insertion.cpp store/job.cpp store/layout.cpp store/lookup.cpp store/optimizer.cpp store/plan.cpp
-  store/schedule.cpp store/store.cpp store/table.cpp)
+  store/admission.cpp store/agenda.cpp store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp
+  store/eviction.cpp store/gradients.cpp store/insertion.cpp store/job.cpp store/layout.cpp store/lookup.cpp
+  store/matrix.cpp store/optimizer.cpp store/plan.cpp store/schedule.cpp store/step.cpp store/store.cpp
+  store/table.cpp store/transfer.cpp store/turnover.cpp)
 add_library(hashbag::hashbag ALIAS hashbag)
 target_compile_features(hashbag PUBLIC cxx_std_20)
 target_compile_options(hashbag PRIVATE ${HASHBAG_FLAGS})
@@ -37,7 +38,7 @@ endfunction()
 hashbag_add_variant(hashbag portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # cpu/simd.cpp checks the CPU for the same features.
-  hashbag_add_variant(hashbag avx2 8 -mavx2 -mbmi -mbmi2)
+  hashbag_add_variant(hashbag avx2 8 -mavx2 -mf16c -mbmi -mbmi2)
   hashbag_add_variant(hashbag avx512 16 -mavx512f -mavx512dq -mavx512vl -mbmi -mbmi2)
   target_compile_definitions(hashbag PRIVATE HASHBAG_X86_VARIANTS)
 endif()

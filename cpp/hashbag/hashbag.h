@@ -7,5 +7,6 @@
 #include "hashbag/exchange/client.h"
 #include "hashbag/exchange/owner.h"
 #include "hashbag/store/assignment.h"
-#include "hashbag/store/optimizer.h"
+#include "hashbag/store/step.h"
 #include "hashbag/store/store.h"
+#include "hashbag/store/transfer.h"

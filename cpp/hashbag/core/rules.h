@@ -19,7 +19,8 @@ struct Coefficients {
   float initial_accumulator;
   float beta1, rest1;  ///< rest = 1 - beta, rounded once
   float beta2, rest2;
-  float correction2;  ///< 1 / (1 - beta2^t)
+  float correction2;      ///< 1 / (1 - beta2^t)
+  uint64_t rounding_key;  ///< RoundingNoise::step_key
 };
 
 namespace rules {

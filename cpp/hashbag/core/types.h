@@ -20,6 +20,7 @@ inline constexpr uint32_t kMaxDim = 8192;
 inline constexpr uint64_t kMaxRows = 0xFFFFFFFE;
 /// The most ids, and the most bags, in a batch; also the most ids that one table trains on in a step.
 inline constexpr uint64_t kMaxBatch = 0x7FFFFFFF;
+inline constexpr uint64_t kMaxAdmitAfter = 1'000'000'000;
 
 inline constexpr size_t kFloatsPerLine = 16;
 

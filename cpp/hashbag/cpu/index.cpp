@@ -1,9 +1,11 @@
 #include "hashbag/cpu/index.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <random>
+#include <span>
 
 #include "hashbag/cpu/scratch.h"
 
@@ -63,7 +65,7 @@ Row Index::erase(Id id) noexcept {
   auto* buckets = buckets_.as<Bucket>();
   for (uint32_t b = home; b != at; b = view_.next(b)) --buckets[b].passed;
   Bucket& bucket = buckets[at];
-  const auto slot = std::find(bucket.rows, bucket.rows + bucket.used, row) - bucket.rows;
+  const auto slot = std::find(bucket.ids, bucket.ids + bucket.used, id) - bucket.ids;
   const uint32_t last = --bucket.used;
   bucket.ids[slot] = bucket.ids[last];
   bucket.rows[slot] = bucket.rows[last];
@@ -71,6 +73,34 @@ Row Index::erase(Id id) noexcept {
   bucket.rows[last] = kNoRow;
   --segments_[home / kSegmentBuckets].ids;
   return row;
+}
+
+Row* Index::slot(Id id) noexcept {
+  uint32_t at = view_.home(id);
+  if (view_.search(id, at) == kNoRow) return nullptr;
+  Bucket& bucket = buckets_.as<Bucket>()[at];
+  return bucket.rows + (std::find(bucket.ids, bucket.ids + bucket.used, id) - bucket.ids);
+}
+
+// Placing the others anew also brings them back towards their home buckets.
+void Index::erase_where(Row mask, Row bits) noexcept {
+  const size_t size = size_t{view_.mask} + 1;
+  for (size_t s = 0; s < segments_.size(); ++s) {
+    Bucket* const segment = buckets_.as<Bucket>() + s * size;
+    std::array<Id, kSegmentIds + 1> ids;
+    std::array<Row, kSegmentIds + 1> rows;
+    size_t kept = 0;
+    for (const Bucket& bucket : std::span(segment, size)) {
+      for (uint32_t slot = 0; slot < Bucket::kSlots; ++slot) {
+        ids[kept] = bucket.ids[slot];
+        const Row row = rows[kept] = bucket.rows[slot];
+        kept += static_cast<size_t>(row != kNoRow) & static_cast<size_t>((row & mask) != bits);
+      }
+    }
+    std::memset(segment, 0, size * sizeof(Bucket));
+    segments_[s].ids = 0;
+    for (size_t i = 0; i < kept; ++i) place(ids[i], rows[i], view_.home(ids[i]));
+  }
 }
 
 bool Index::is_full(const Segment& segment) const {

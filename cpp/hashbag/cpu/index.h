@@ -2,6 +2,7 @@
 // time nor memory jumps with the size of the table.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "hashbag/core/index_view.h"
@@ -14,16 +15,40 @@ class Index {
   Index();
   Index(const Index& other);
   Index(Index&&) noexcept = default;
+  Index& operator=(Index&&) noexcept = default;
 
   /// Valid until the next insertion.
   const IndexView& view() const { return view_; }
   size_t bytes() const;
+
+  void prefetch(Id id) const { __builtin_prefetch(view_.buckets + view_.home(id)); }
+  Row find(Id id) const {
+    uint32_t bucket = view_.home(id);
+    return view_.search(id, bucket);
+  }
+  /// Where the id's row is kept, or null. It must not be set to kNoRow.
+  Row* slot(Id id) noexcept;
 
   /// Adds an id that is absent. Throws std::bad_alloc with nothing changed.
   void add(Id id, Row row);
 
   /// Returns the id's row, or kNoRow if it was absent.
   Row erase(Id id) noexcept;
+
+  /// Erases the ids whose row has these `bits` under `mask`.
+  void erase_where(Row mask, Row bits) noexcept;
+
+  /// Calls `body(id, row)` for every slot from `cursor` on, with kNoRow for a free one, until the caller's
+  /// `room` is too small for another bucket. Returns where to go on, unless it has come to the end.
+  template <typename Body>
+  std::optional<size_t> scan(size_t cursor, const size_t& room, const Body& body) const {
+    for (const size_t end = bucket_count(); cursor < end; ++cursor) {
+      if (room < Bucket::kSlots) return cursor;
+      const Bucket& bucket = view_.buckets[cursor];
+      for (uint32_t slot = 0; slot < Bucket::kSlots; ++slot) body(bucket.ids[slot], bucket.rows[slot]);
+    }
+    return std::nullopt;
+  }
 
   /// Calls `body(id, row)` for every id, in no fixed order.
   template <typename Body>

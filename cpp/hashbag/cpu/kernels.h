@@ -2,6 +2,7 @@
 // nothing.
 #pragma once
 
+#include "hashbag/core/formats.h"
 #include "hashbag/core/index_view.h"
 #include "hashbag/core/initial.h"
 #include "hashbag/core/rules.h"
@@ -9,10 +10,18 @@
 
 namespace hashbag {
 
+/// Rows of `width` values each, with no gap between them.
+struct MatrixView {
+  void* data;
+  uint32_t width;
+  Format format;
+};
+
 /// Some consecutive bags of one feature, with their rows already found.
 struct BagRange {
-  const float* table;
-  size_t pitch;  ///< Row r begins at `table + r * pitch`.
+  const void* table;
+  Format format = Format::kFp32;
+  size_t pitch;  ///< Row r begins `r * pitch` values into the table.
   uint32_t dim;
   Bags bags;
   uint32_t first_bag;
@@ -29,6 +38,7 @@ struct BagRange {
 struct RowRange {
   uint32_t dim;
   uint32_t count;
+  const Id* ids;  ///< Read only for 16-bit rows.
   const Row* rows;
   const uint32_t* starts;  ///< `count + 1` offsets into `terms`.
   const Term* terms;
@@ -55,15 +65,19 @@ struct Kernels {
   bool (*pack)(const float* from, size_t stride, uint32_t dim, size_t count, float* to);
 
   /// Gives `rows` of `table` the initial values of `ids`.
-  void (*initialize)(const InitialValues& initial, const Id* ids, const Row* rows, size_t count, float* table,
-                     uint32_t dim);
+  void (*initialize)(const InitialValues& initial, const Id* ids, const Row* rows, size_t count,
+                     MatrixView table);
 
-  /// Sums each row's gradient and at once applies the optimizer to the row and its state.
-  void (*update)(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients, float* table,
-                 float* state);
+  /// For each of `positions` in turn, sets row `rows[position]` to that position's `values`, rounded to
+  /// nearest.
+  void (*scatter)(const float* values, const size_t* positions, const Row* rows, size_t count, MatrixView to);
 
-  /// The squared norm of the rows' summed gradients, times `scale`.
-  double (*squared_norm)(const RowRange& range, float scale);
+  /// Sums each row's gradient and at once applies the optimizer to the row and its state. It skips kNoRow.
+  void (*update)(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients,
+                 MatrixView table, float* state);
+
+  /// The squared norm of the rows' summed gradients, times `scale`. Those of kNoRow count if `with_absent`.
+  double (*squared_norm)(const RowRange& range, float scale, bool with_absent);
 };
 
 /// The variant in use: the one that HASHBAG_SIMD names, or else the widest that this CPU runs.

@@ -1,5 +1,9 @@
 #include "hashbag/cpu/simd.h"
 
+#ifdef HASHBAG_X86_VARIANTS
+#include <cpuid.h>
+#endif
+
 #include <atomic>
 #include <cstdlib>
 
@@ -22,11 +26,20 @@ extern const Kernels kKernels;
 
 namespace {
 
+#ifdef HASHBAG_X86_VARIANTS
+/// Clang before 19 has no name for it in __builtin_cpu_supports.
+bool has_f16c() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid(1, &a, &b, &c, &d) != 0 && (c & bit_F16C) != 0;
+}
+#endif
+
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> variants;
 #ifdef HASHBAG_X86_VARIANTS
   // These lists match the variants' compiler flags.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2")) {
+  if (__builtin_cpu_supports("avx2") && has_f16c() && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("bmi2")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
       variants.push_back(&avx512::kKernels);

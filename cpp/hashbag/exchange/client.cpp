@@ -111,12 +111,14 @@ SharedParcels Client::pack_gradients(std::span<const uint32_t> tables,
   if (settings.size() != tables.size())
     reject("there are ", settings.size(), " parameter groups for ", tables.size(), " tables");
   std::vector<const Share*> shares;
+  std::vector<uint32_t> reached;
   for (size_t i = 0; i < tables.size(); ++i) {
     const Table& table = shards_.table(tables[i]);
     settings[i].validate(table.config().name);
     size_t ids = 0;
     for (const Share& share : shares_[tables[i]]) ids += shares.emplace_back(&share)->route->id_count;
     check_step_size(table, ids);
+    if (!shares_[tables[i]].empty()) reached.push_back(tables[i]);
   }
 
   struct Destination {
@@ -131,6 +133,7 @@ SharedParcels Client::pack_gradients(std::span<const uint32_t> tables,
     const auto slots = [=](const Share* share) { return share->pass->order->slots(*share->route, rank); };
     writer.put_counted(ranks_.self == 0 ? tables : tables.first(0));
     writer.put_counted(ranks_.self == 0 ? settings : settings.first(0));
+    writer.put_counted<uint32_t>(reached);
     writer.put<uint64_t>(static_cast<uint64_t>(std::ranges::count_if(shares, slots)));
     for (const Share* share : shares) {
       if (slots(share) == 0) continue;

@@ -1,11 +1,11 @@
 // What trainers tell owners. All ranks run the same version on machines of the same byte order.
 //
 // Request:    counted released tickets; its own ticket; counted Segments; then for each segment its ids, its
-//             offsets if it has some, and its weights if it has some.
+//             offsets, its weights and its repeats, those that it has.
 // Reply:      for each segment a vector for each bag, from the start of a cache line.
-// Gradients:  counted tables and settings (from the first trainer only); counted Deliveries; then for each
-// one that is not
-//             kKept, its mask if it is kMasked, and its vectors from the start of a cache line.
+// Gradients:  counted tables and settings (from the first trainer only); the counted tables that have a
+//             gradient, for any owner; counted Deliveries; then for each one that is not kKept, its mask if
+//             it is kMasked, and its vectors from the start of a cache line.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,8 @@ struct Segment {
   uint32_t ids;
   uint8_t has_offsets;  ///< Otherwise all bags have the same length.
   uint8_t has_weights;
-  uint16_t frozen;
+  uint8_t has_repeats;  ///< For a table that counts occurrences, in the rows exchange.
+  uint8_t frozen;
 };
 
 /// The gradient of one segment, from one backward pass.

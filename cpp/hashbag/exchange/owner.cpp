@@ -14,6 +14,7 @@ struct Masked {
         ids.push_back(whole.ids[i]);
         rows.push_back(whole.rows[i]);
         if (whole.weights != nullptr) weights.push_back(whole.weights[i]);
+        if (whole.repeats != nullptr) repeats.push_back(whole.repeats[i]);
       }
       offsets.push_back(static_cast<uint32_t>(ids.size()));
     }
@@ -22,6 +23,7 @@ struct Masked {
     output.ids = ids.data();
     output.rows = rows.data();
     output.weights = whole.weights != nullptr ? weights.data() : nullptr;
+    output.repeats = whole.repeats != nullptr ? repeats.data() : nullptr;
   }
 
   Output output;
@@ -30,6 +32,7 @@ struct Masked {
   std::vector<Id> ids;
   std::vector<Row> rows;
   std::vector<float> weights;
+  std::vector<uint32_t> repeats;
 };
 
 }  // namespace
@@ -61,11 +64,13 @@ void Owner::receive(const SharedParcels& requests, bool training) {
                                                    .dim = shards_.table(segment.table).dim(),
                                                    .bag_count = segment.bags,
                                                    .id_count = segment.ids,
+                                                   .format = shards_.table(segment.table).config().format,
                                                    .ids = reader.take<Id>(segment.ids).data(),
                                                    .trains = segment.frozen == 0});
       output.bags = segment.has_offsets ? Bags{reader.take<uint32_t>(size_t{segment.bags} + 1).data()}
                                         : Bags{nullptr, segment.ids / segment.bags};
       if (segment.has_weights) output.weights = reader.take<float>(segment.ids).data();
+      if (segment.has_repeats) output.repeats = reader.take<uint32_t>(segment.ids).data();
     }
     const auto job = std::make_shared<Job>(std::move(outputs), requests);
     requests_[trainer][ticket] = {job};
@@ -118,6 +123,8 @@ Owner::Asked Owner::take_gradients(const SharedParcels& gradients, bool keep) {
     Reader reader(gradients->of(trainer));
     const Asked given{reader.take_counted<uint32_t>(), reader.take_counted<Hyperparameters>()};
     if (trainer == 0) asked = given;
+    // So that all owners' clocks advance, also where no id came.
+    for (const uint32_t t : reader.take_counted<uint32_t>()) shards_.gradient(t).present = true;
     for (const Delivery& delivery : reader.take_counted<Delivery>()) {
       Request& from = request(trainer, delivery.ticket);
       Contribution part = read_gradient(from, delivery, reader, gradients);

@@ -133,6 +133,10 @@ void Route::write_request(uint32_t rank, Writer& writer) const {
       std::transform(starts, starts + sent.bags + 1, offsets, [=](uint32_t start) { return start - first; });
     }
     if (sent.has_weights) writer.put(route.member_weights + first, sent.ids);
+    if (uint32_t* repeats = sent.has_repeats ? writer.reserve<uint32_t>(sent.ids) : nullptr) {
+      const uint32_t* starts = route.starts + route.first_slots[s];
+      std::transform(starts + 1, starts + sent.ids + 1, starts, repeats, std::minus());
+    }
   }
 }
 
@@ -145,6 +149,7 @@ Segment Route::segment(const TableRoute& route, uint32_t rank) const {
           .ids = ids,
           .has_offsets = ids != bags && route.common_length == 0,
           .has_weights = !route.by_rows && route.weights != nullptr,
+          .has_repeats = route.by_rows && tables_[route.table].config().counts_occurrences(),
           .frozen = tables_[route.table].frozen()};
 }
 
@@ -153,8 +158,9 @@ size_t Route::remote_bytes(const TableRoute& route) const {
   for (uint32_t rank = 0; rank < ranks_.count(); ++rank) {
     if (rank == ranks_.self || slots(route, rank) == 0) continue;
     const Segment sent = segment(route, rank);
-    bytes += sent.ids * (sizeof(Id) + sent.has_weights * sizeof(float)) +
-             sent.bags * (sent.has_offsets * sizeof(uint32_t) + route.outputs.front().dim * sizeof(float));
+    bytes +=
+        sent.ids * (sizeof(Id) + sent.has_weights * sizeof(float) + sent.has_repeats * sizeof(uint32_t)) +
+        sent.bags * (sent.has_offsets * sizeof(uint32_t) + route.outputs.front().dim * sizeof(float));
   }
   return bytes;
 }

@@ -83,7 +83,8 @@ Schedule Agenda::schedule_of(uint32_t table) const {
       current.push_back(&job->output(*o));
   }
   for (const Expected& expected : expected_) {
-    if (const auto o = expected.job->output_of(table)) next.push_back(&expected.job->output(*o));
+    if (const auto o = expected.job->output_of(table); o && !store_.table(table).config().evicts())
+      next.push_back(&expected.job->output(*o));
   }
   return {options_, current, next};
 }
@@ -173,6 +174,7 @@ bool Agenda::work() {
 }
 
 void Agenda::read_ahead(uint32_t table, Schedule& schedule) {
+  if (store_.table(table).config().evicts()) return;
   for (const Expected& next : expected_) {
     const auto o = next.job->output_of(table);
     if (!o || next.job->has_early_sums(*o)) continue;

@@ -3,6 +3,7 @@
 //
 // No read is stale. Deferred updates touch no id of the jobs that were expected at their step, and anything
 // else runs them first. Early sums leave out the ids that await a gradient, and any other write voids them.
+// Any step may take rows from a table that evicts, so nothing of such a table is read early or deferred.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,7 @@
 #include <vector>
 
 #include "hashbag/store/job.h"
-#include "hashbag/store/optimizer.h"
+#include "hashbag/store/step.h"
 
 namespace hashbag {
 

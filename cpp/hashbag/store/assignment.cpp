@@ -49,12 +49,15 @@ void Assignment::list_others() {
 }
 
 void Assignment::apply(const float* values) noexcept {
-  if (&to_ != &table_.weights()) insertion_.initialize();
+  const bool weights = &to_ == &table_.weights();
+  if (!weights) insertion_.initialize();
   insertion_.commit();
   table_.touch();
+  if (table_.changes_) table_.changes_->note_changed({rows_.data(), count_});
+  for (size_t i = 0; weights && table_.eviction_ && i < count_; ++i)
+    table_.eviction_->add(rows_[i], table_.steps(), 0);
 
   // Each run of rows has one writer, who goes through the ids in order, so the last duplicate wins.
-  constexpr size_t kAhead = 16;
   const size_t width = to_.width();
   const auto writers = static_cast<uint64_t>(count_ < kGrain ? 1 : num_threads());
   const int run_bits = count_ * width < (size_t{1} << 22) ? 8 : 15;
@@ -67,10 +70,7 @@ void Assignment::apply(const float* values) noexcept {
         mine[found] = i;
         found += (hash * writers) >> 32 == writer ? 1 : 0;
       }
-      for (size_t k = 0; k < found; ++k) {
-        __builtin_prefetch(to_[rows_[mine[std::min(k + kAhead, found - 1)]]]);
-        std::copy_n(values + mine[k] * width, width, to_[rows_[mine[k]]]);
-      }
+      kernels().scatter(values, mine.data(), rows_.data(), found, to_.view());
     }
   });
   if (!others_.empty()) table_.erase(others_);

@@ -12,8 +12,14 @@ namespace hashbag {
 
 void TableConfig::reject_full() const {
   reject<TableFullError>("table \"", name, "\" is full: new ids would take it past ",
-                         max_rows ? "max_rows=" : "the limit of ", row_limit(),
-                         " rows. Raise max_rows, erase ids, or use hash_size");
+                         row_limit() < kMaxRows ? "max_rows=" : "the limit of ", row_limit(),
+                         " rows. Raise max_rows, set evict, erase ids, or use hash_size");
+}
+
+uint64_t TableConfig::own_quota() const {
+  if (evict == Evict::kNever) return kMaxRows;
+  const auto whole = static_cast<uint64_t>(max_rows.value_or(kMaxRows));
+  return whole / shards.count + (shards.of_rank(rank) < whole % shards.count ? 1 : 0);
 }
 
 uint64_t TableConfig::own_keys() const {
@@ -32,6 +38,13 @@ void TableConfig::validate() const {
   check("embedding_dim", dim, kMaxDim);
   check("hash_size", hash_size, kMaxRows);
   check("max_rows", max_rows, kMaxRows);
+  check("ttl_steps", ttl_steps, INT64_MAX);
+  if (admit_after != 0) check("admit_after", admit_after, kMaxAdmitAfter);
+  if (evict != Evict::kNever && !max_rows) reject("table \"", name, "\": evict needs max_rows");
+  if (hash_size && (admit_after > 0 || evicts())) {
+    reject("table \"", name,
+           "\": all rows of a hash_size table always exist, so it takes no admit_after, evict or ttl_steps");
+  }
   if (hash_size && max_rows && *max_rows < *hash_size) {
     reject("table \"", name, "\": max_rows is ", *max_rows, ", but all ", *hash_size,
            " rows of a hash_size table always exist");
@@ -40,6 +53,8 @@ void TableConfig::validate() const {
     reject("table \"", name, "\": weight_init_min (", init_min, ") and weight_init_max (", init_max,
            ") must be finite and in that order");
   }
+  if (format == Format::kFp16 && std::max(-init_min, init_max) > 65504.0F)
+    reject("table \"", name, "\": the initial values of an fp16 table must lie within 65504 of zero");
   std::vector<std::string> sorted = features;
   std::ranges::sort(sorted);
   if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {

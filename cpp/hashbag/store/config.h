@@ -7,11 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "hashbag/core/formats.h"
 #include "hashbag/core/shards.h"
 
 namespace hashbag {
 
 enum class Pooling : uint8_t { kSum, kMean };
+enum class Evict : uint8_t { kNever, kLru, kLfu };
 
 struct TableConfig {
   std::string name;
@@ -26,16 +28,38 @@ struct TableConfig {
   std::optional<int64_t> max_rows{};
   /// Overrides the store's.
   std::optional<uint64_t> seed{};
+  Format format = Format::kFp32;
+  /// An id gets a row once steps have seen it this often. Until then it reads as zeros and learns nothing.
+  int64_t admit_after = 0;
+  /// Which rows go after a step that has passed `max_rows`.
+  Evict evict = Evict::kNever;
+  /// A row goes after this many steps without it.
+  std::optional<int64_t> ttl_steps{};
   /// The table holds only the ids that `rank` owns.
   bool sharded = false;
   Shards shards{};
   uint32_t rank = 0;
 
-  uint64_t row_limit() const { return max_rows ? static_cast<uint64_t>(*max_rows) : kMaxRows; }
+  /// Whether a step may take rows away.
+  bool evicts() const { return evict != Evict::kNever || ttl_steps; }
+  /// Whether it matters how often an id occurs in a batch.
+  bool counts_occurrences() const { return admit_after > 0 || evict == Evict::kLfu; }
+
+  /// Past this the table is full.
+  uint64_t row_limit() const {
+    return max_rows && evict == Evict::kNever ? static_cast<uint64_t>(*max_rows) : kMaxRows;
+  }
   /// What an insertion may reach. Only the count over all ranks can be held against `max_rows`.
   uint64_t own_limit() const { return sharded ? kMaxRows : row_limit(); }
+  /// This shard's share of `max_rows`, which eviction keeps it to.
+  uint64_t own_quota() const;
   /// Throws the TableFullError of a table that cannot take its new ids.
   [[noreturn]] void reject_full() const;
+
+  bool owns(Id id) const {
+    if (shards.count == 1) return shards.of_rank(rank) == 0;
+    return (hash_size ? shards.of_key(fold(id, *hash_size)) : shards.of_id(id)) == shards.of_rank(rank);
+  }
 
   /// How many of a hash_size table's rows this rank holds, and the key of each.
   uint64_t own_keys() const;

@@ -25,14 +25,13 @@ Insertion::Insertion(Insertion&& other) noexcept
 Insertion::~Insertion() {
   for (size_t i = 0; added_ > 0; ++i) {
     if (!is_new_[i]) continue;
-    table_.remove(ids_[i]);
+    table_.remove(ids_.subspan(i, 1));
     --added_;
   }
 }
 
 void Insertion::run(uint64_t limit) {
   constexpr size_t kAhead = 16;
-  const IndexView& index = table_.index_.view();
   std::fill_n(is_new_.data(), ids_.size(), false);
   std::array<size_t, kBlock> open;
   for (size_t begin = 0; begin < ids_.size(); begin += kBlock) {
@@ -42,11 +41,10 @@ void Insertion::run(uint64_t limit) {
       count += rows_[i] == kNoRow ? 1 : 0;
     }
     for (size_t k = 0; k < count + kAhead; ++k) {
-      if (k < count) __builtin_prefetch(index.buckets + index.home(ids_[open[k]]));
+      if (k < count) table_.index_.prefetch(ids_[open[k]]);
       if (k < kAhead) continue;
       const size_t i = open[k - kAhead];
-      uint32_t bucket = index.home(ids_[i]);
-      rows_[i] = index.search(ids_[i], bucket);
+      rows_[i] = table_.index_.find(ids_[i]);
       if (rows_[i] != kNoRow) continue;
       rows_[i] = table_.add(ids_[i], limit);
       is_new_[i] = true;
@@ -65,9 +63,15 @@ void Insertion::initialize() const noexcept {
       rows[count] = rows_[i];
       count += is_new_[i] ? 1 : 0;
     }
-    kernels().initialize(table_.initial(), ids.data(), rows.data(), count, table_.weights().data(),
-                         table_.dim());
+    kernels().initialize(table_.initial(), ids.data(), rows.data(), count, table_.weights().view());
   }
+}
+
+void Insertion::commit() noexcept {
+  for (size_t i = 0; table_.eviction_ && added_ > 0 && i < ids_.size(); ++i) {
+    if (is_new_[i]) table_.eviction_->enqueue(rows_[i]);
+  }
+  added_ = 0;
 }
 
 }  // namespace hashbag

@@ -27,7 +27,7 @@ class Insertion {
   /// Gives the new rows their initial values.
   void initialize() const noexcept;
 
-  void commit() noexcept { added_ = 0; }
+  void commit() noexcept;
 
  private:
   Table& table_;

@@ -49,6 +49,7 @@ Layout::Layout(std::span<const Table> tables, const Wiring& wiring, const Batch&
         .id_count = key.ids,
         .bags = pooled ? key.bags : Bags{},
         .mean = table.config().pooling == Pooling::kMean,
+        .format = table.config().format,
         .first_id = key.first_id,
         .ids = batch.ids.data() + key.first_id,
         .weights = pooled && batch.weights ? batch.weights->data() + key.first_id : nullptr,

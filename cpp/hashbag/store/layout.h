@@ -43,11 +43,14 @@ struct Output {
   uint32_t id_count = 0;
   Bags bags{};
   bool mean = false;
+  Format format = Format::kFp32;
   size_t offset = 0;    ///< Of its first vector among the values.
   size_t stride = 0;    ///< From one of its vectors to the next.
   size_t first_id = 0;  ///< Within the batch.
   const Id* ids = nullptr;
   const float* weights = nullptr;
+  /// How many occurrences each id stands for, where a trainer has deduplicated them; null for one.
+  const uint32_t* repeats = nullptr;
 
   /// Unseen ids read as their initial values, and a gradient is kept.
   bool trains = false;

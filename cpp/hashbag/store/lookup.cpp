@@ -85,7 +85,8 @@ BagRange Lookup::find_range(const Table& table, uint32_t o, uint32_t first_bag, 
 }
 
 BagRange Lookup::range(const Table& table, const Output& output, uint32_t first_bag, uint32_t end_bag) {
-  return {.table = table.weights().data(),
+  return {.table = table.weights().view().data,
+          .format = table.weights().format(),
           .pitch = output.dim,
           .dim = output.dim,
           .bags = output.bags,
@@ -95,7 +96,7 @@ BagRange Lookup::range(const Table& table, const Output& output, uint32_t first_
           .ids = output.ids,
           .rows = output.rows,
           .weights = output.weights,
-          .initial = output.trains ? &table.initial() : nullptr};
+          .initial = output.trains && table.config().admit_after == 0 ? &table.initial() : nullptr};
 }
 
 void Lookup::check_gradients(std::span<const Strided> gradients) const {

@@ -1,4 +1,4 @@
-// An optimizer for some of a store's tables, and its step.
+// An optimizer for some of a store's tables.
 #pragma once
 
 #include <memory>
@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "hashbag/core/rules.h"
-#include "hashbag/store/insertion.h"
 #include "hashbag/store/store.h"
 
 namespace hashbag {
@@ -48,56 +47,6 @@ class Optimizer {
   Algorithm algorithm_;
   std::vector<uint32_t> tables_;
   std::vector<std::shared_ptr<Matrix>> states_;
-};
-
-/// Updates whose rows exist and whose coefficients are fixed, so that they can run at any time and in any
-/// order.
-class Updates {
- public:
-  bool empty() const { return done_ == tasks_.size(); }
-  bool touches(uint32_t table) const { return !empty() && targets_[table].state != nullptr; }
-
-  /// Runs tasks until they have cost about `work`.
-  void run(size_t work = SIZE_MAX) noexcept;
-
- private:
-  friend class Step;
-
-  struct Target {
-    Coefficients coefficients{};
-    std::shared_ptr<Matrix> state;
-  };
-
-  void run(std::span<const Plan::Task* const> tasks, size_t work) const noexcept;
-
-  Store* store_ = nullptr;
-  Algorithm algorithm_{};
-  std::vector<SharedPlan> plans_;
-  std::vector<Target> targets_;  ///< By table of the store.
-  std::vector<const Plan::Task*> tasks_;
-  size_t done_ = 0;
-};
-
-/// A step in two halves, so that several stores can take one together or not at all. Construction does all
-/// that can fail, and is undone unless it is applied.
-class Step {
- public:
-  Step(Optimizer& optimizer, std::span<const Hyperparameters> settings);
-
-  void apply() noexcept { apply_urgent().run(); }
-
-  /// Returns the updates that the plans let wait. They must run before anything else touches their rows.
-  Updates apply_urgent() noexcept;
-
- private:
-  void insert_new_ids();
-
-  Optimizer& optimizer_;
-  Updates updates_;
-  std::vector<const Plan::Task*> urgent_;
-  size_t urgent_work_ = 0;
-  std::vector<Insertion> insertions_;
-  size_t unplaced_ = 0;
 };
 
 }  // namespace hashbag

@@ -14,6 +14,7 @@ struct Source {
   Deal::Hand hand;
   const Contribution* contribution;
   const IdFilter* urgent;
+  bool needs_ids;
 };
 
 /// Moves to the front, in order, the positions whose ids `filter` may hold, and counts them. The others keep
@@ -46,7 +47,8 @@ void group(const Source& source, Sieve& sieve, Plan::Part& part) {
     const Row row = part.rows[g] = hand.rows[firsts[g]];
     unplaced += row == kNoRow ? 1 : 0;
   }
-  for (uint32_t g = 0; unplaced > 0 && g < distinct; ++g) part.ids[g] = hand.ids[firsts[g]];
+  for (uint32_t g = 0; (unplaced > 0 || source.needs_ids) && g < distinct; ++g)
+    part.ids[g] = hand.ids[firsts[g]];
   part.distinct = distinct;
   part.unplaced = unplaced;
 
@@ -112,11 +114,13 @@ Plans::Plans(std::span<const PlanRequest> requests) {
          .parts = std::span(parts_).subspan(sources.size(), parts)});
     if (parts == 0) continue;
     const Output& first = *given.front().output;
+    const bool needs_ids = first.format != Format::kFp32;
     if (parts == 1 && given.size() == 1 && first.erasures == request.erasures) {
-      sources.push_back({{first.id_count, first.ids, first.rows, nullptr}, given.data(), request.urgent});
+      sources.push_back(
+          {{first.id_count, first.ids, first.rows, nullptr}, given.data(), request.urgent, needs_ids});
     } else {
       deals.push_back({request.gradient, request.erasures, parts});
-      sources.resize(sources.size() + parts, {{}, nullptr, request.urgent});
+      sources.resize(sources.size() + parts, {{}, nullptr, request.urgent, needs_ids});
     }
   }
   const Deal deal(deals);
@@ -180,10 +184,11 @@ void Plans::cut_tasks(const Plan& plan, const Plan::Part& part, bool urgent, siz
     if (p < pieces) stop = std::partition_point<const uint32_t*>(part.starts + begin, stop, early);
     const auto end = static_cast<uint32_t>(stop - part.starts);
     if (end == begin) continue;
-    tasks_.push_back({plan.table,
-                      urgent,
-                      whole / pieces,
-                      {dim_of(plan), end - begin, part.rows + begin, part.starts + begin, part.terms}});
+    tasks_.push_back(
+        {plan.table,
+         urgent,
+         whole / pieces,
+         {dim_of(plan), end - begin, part.ids + begin, part.rows + begin, part.starts + begin, part.terms}});
     begin = end;
   }
 }

@@ -32,7 +32,7 @@ struct Plan {
     uint32_t urgent = 0;
     /// Rows that are kNoRow: the id was absent at its lookup, or may have lost its row since.
     uint32_t unplaced = 0;
-    Id* ids = nullptr;  ///< Filled in only if some are unplaced.
+    Id* ids = nullptr;  ///< Filled in only if some are unplaced, or for rounding 16-bit rows.
     Row* rows = nullptr;
     uint32_t* starts = nullptr;
     Term* terms = nullptr;

@@ -51,13 +51,19 @@ double Store::squared_gradient_norm(std::span<const float> scales) {
   std::vector<const Plan::Task*> tasks;
   size_t work = 0;
   for (SharedPlan& plan : take_plans(all)) {
+    const Table& table = tables_[plan->table];
+    for (const Plan::Part& part : plan->parts) {  // under admission, only the ids that have rows count
+      if (part.unplaced > 0 && table.config().admit_after > 0)
+        table.find_absent({part.ids, part.distinct}, part.rows);
+    }
     for (const Plan::Task& task : plan->tasks) work += tasks.emplace_back(&task)->work;
     if (!plan->tasks.empty()) offer(std::move(plan));  // since a step usually follows
   }
   std::vector<double> by_task(tasks.size());
   parallel_for(tasks.size(), work / 4, [&](size_t i, int) {
     const Plan::Task& task = *tasks[i];
-    by_task[i] = kernels().squared_norm(task.rows, scales[task.table] * gradients_[task.table].scale);
+    by_task[i] = kernels().squared_norm(task.rows, scales[task.table] * gradients_[task.table].scale,
+                                        tables_[task.table].config().admit_after == 0);
   });
   return std::accumulate(by_task.begin(), by_task.end(), 0.0);
 }
@@ -77,14 +83,14 @@ std::vector<SharedPlan> Store::take_plans(std::span<const uint32_t> chosen) {
   return taken;
 }
 
-Forecast forecast(const std::shared_ptr<const Lookup>& lookup, const std::vector<bool>& frozen) {
+Forecast forecast(const std::shared_ptr<const Lookup>& lookup, const std::vector<bool>& skipped) {
   const auto gradient = std::make_shared<PackedGradient>(lookup);
   const std::vector<Output>& outputs = lookup->outputs();
-  std::vector<TableGradient> expected(frozen.size());
+  std::vector<TableGradient> expected(skipped.size());
   std::vector<PlanRequest> requests;
   for (size_t o = 0; o < outputs.size(); ++o) {
     const uint32_t t = outputs[o].table;
-    if (frozen.at(t)) continue;
+    if (skipped.at(t)) continue;
     if (!expected[t].present) requests.push_back({t, &expected[t], outputs[o].erasures});
     expected[t].add(PackedGradient::contribution(gradient, o));
   }

@@ -71,8 +71,8 @@ class Store {
   std::vector<SharedPlan> plans_;
 };
 
-/// Plans the step of a lookup whose rows have been found, for the tables that are not `frozen`. It reads no
+/// Plans the step of a lookup whose rows have been found, for the tables that are not `skipped`. It reads no
 /// table, so any thread can run it.
-Forecast forecast(const std::shared_ptr<const Lookup>& lookup, const std::vector<bool>& frozen);
+Forecast forecast(const std::shared_ptr<const Lookup>& lookup, const std::vector<bool>& skipped);
 
 }  // namespace hashbag

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <numeric>
 
 #include "hashbag/cpu/kernels.h"
@@ -27,27 +26,57 @@ TableConfig completed(TableConfig config) {
 Table::Table(TableConfig config, uint64_t seed)
     : config_(completed(std::move(config))),
       initial_{hash_text(config_.name, config_.seed.value_or(seed)), config_.init_min, config_.init_max},
-      weights_(static_cast<uint32_t>(config_.dim)),
-      size_(config_.own_keys()) {
-  weights_.grow(size_ + 1);
+      weights_(static_cast<uint32_t>(config_.dim), config_.format) {
+  populate();
+}
+
+void Table::populate() {
+  if (config_.admit_after > 0) admission_.reset(new Admission);
+  if (config_.evicts()) eviction_.reset(new Eviction);
+  weights_.grow(config_.own_keys() + 1);
+  size_ = config_.own_keys();
   parallel_ranges(size_, kGrain, [&](size_t begin, size_t end) {
     std::array<Id, kGrain> keys{};
     std::array<Row, kGrain> rows{};
     for (size_t place = begin; place < end; ++place) keys[place - begin] = config_.key_at(place);
     std::iota(rows.begin(), rows.end(), static_cast<Row>(begin + 1));
-    kernels().initialize(initial_, keys.data(), rows.data(), end - begin, weights_.data(), dim());
+    kernels().initialize(initial_, keys.data(), rows.data(), end - begin, weights_.view());
   });
+}
+
+void Table::reset(uint64_t seed, uint64_t steps) {
+  ++erasures_;
+  touch();
+  changes_.reset();
+  for (const auto& weak : states_) {
+    if (const auto state = weak.lock()) *state = Matrix(state->width());
+  }
+  if (!config_.hash_size) {
+    Matrix empty(dim(), config_.format);
+    index_ = Index();
+    weights_ = std::move(empty);
+    free_ = {};
+    size_ = 0;
+  }
+  initial_.table_key = hash_text(config_.name, seed);
+  totals_ = {};
+  steps_ = std::min(steps, Use::kMaxStep / 2);
+  populate();
 }
 
 TableStats Table::stats() const {
   size_t state_bytes = 0;
   for (const auto& weak : states_) {
-    if (const auto state = weak.lock()) state_bytes += (weights_.rows() - 1) * state->width() * sizeof(float);
+    if (const auto state = weak.lock()) state_bytes += (weights_.rows() - 1) * state->row_bytes();
   }
-  return {.rows = size_,
-          .weight_bytes = (weights_.rows() - 1) * dim() * sizeof(float),
-          .state_bytes = state_bytes,
-          .index_bytes = config_.hash_size ? 0 : index_.bytes()};
+  TableStats stats{totals_, size_, (weights_.rows() - 1) * weights_.row_bytes(), state_bytes, 0, 0, 0};
+  if (!config_.hash_size) stats.index_bytes = index_.bytes();
+  if (eviction_) stats.policy_bytes += eviction_->bytes();
+  if (admission_) {
+    stats.policy_bytes += admission_->bytes();
+    stats.waiting = admission_->size();
+  }
+  return stats;
 }
 
 void Table::ids(Id* out) const {
@@ -97,12 +126,18 @@ void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const 
     std::array<Row, kGrain> rows;
     const size_t count = end - begin;
     find(ids.subspan(begin, count), rows.data());
-    // State grows only when it is written, so it may lack the newest rows.
-    for (size_t i = 0; i < count; ++i) rows[i] = rows[i] < from.rows() ? rows[i] : kNoRow;
-    for (size_t i = 0; i < count; ++i) {
-      __builtin_prefetch(from[rows[std::min(i + kAhead, count - 1)]]);
-      std::copy_n(from[rows[i]], width, out + (begin + i) * width);
-    }
+    float* const to = out + begin * width;
+    if (from.format() == Format::kFp32)
+      return from.gather({rows.data(), count}, reinterpret_cast<std::byte*>(to));
+    kernels().pool({.table = from.view().data,
+                    .format = from.format(),
+                    .pitch = width,
+                    .dim = from.width(),
+                    .bags = {},
+                    .first_bag = 0,
+                    .end_bag = static_cast<uint32_t>(count),
+                    .rows = rows.data()},
+                   to, width);
   });
 }
 
@@ -116,22 +151,20 @@ void Table::erase(std::span<const Id> ids) {
     for (const Id id : ids) {
       const Id key = fold(id, *config_.hash_size);
       const auto row = static_cast<Row>(config_.shards.place_of(key) + 1);
-      kernels().initialize(initial_, &key, &row, 1, weights_.data(), dim());
-      clear_state(row);
+      kernels().initialize(initial_, &key, &row, 1, weights_.view());
+      clear_state({&row, 1});
+      if (changes_) changes_->note_changed({&row, 1});
     }
     return;
   }
   ++erasures_;
-  const IndexView& index = index_.view();
-  for (size_t i = 0; i < ids.size(); ++i) {
-    __builtin_prefetch(index.buckets + index.home(ids[std::min(i + kAhead, ids.size() - 1)]));
-    remove(ids[i]);
-  }
+  remove(ids);
+  for (size_t i = 0; admission_ && i < ids.size(); ++i) admission_->forget(ids[i]);
 }
 
 std::shared_ptr<Matrix> Table::new_state(uint32_t width) {
   auto state = std::make_shared<Matrix>(width);
-  state->grow(1);
+  changes_.reset();  // every row's state is new
   std::erase_if(states_, [](const auto& weak) { return weak.expired(); });
   states_.emplace_back(state);
   return state;
@@ -141,39 +174,48 @@ bool Table::has_optimizer() const {
   return std::ranges::any_of(states_, [](const auto& weak) { return !weak.expired(); });
 }
 
+void Table::note_updated(const RowRange& range) noexcept {
+  if (eviction_) eviction_->add(range, steps_);
+  if (changes_) changes_->note_changed({range.rows, range.count});
+}
+
 Row Table::add(Id id, uint64_t limit) {
   if (size_ >= limit) config_.reject_full();
-  if (free_ == kNoRow) {
-    weights_.grow(weights_.rows() + 1);
-    const auto row = static_cast<Row>(weights_.rows() - 1);
-    try {
-      index_.add(id, row);
-    } catch (...) {
-      free_ = row;  // still zeros, which ends the list
-      throw;
-    }
-    ++size_;
-    return row;
+  if (free_rows() == 0) {
+    const size_t rows = weights_.rows() + 1;
+    free_.grow(rows);
+    if (eviction_) eviction_->grow(rows);
+    if (changes_) changes_->grow(rows);
+    weights_.grow(rows);
+    free_[0] = static_cast<Row>(rows - 1);
   }
-  const Row row = free_;
+  const Row row = free_[free_rows() - 1];
   index_.add(id, row);
-  std::memcpy(&free_, weights_[row], sizeof(Row));
   ++size_;
+  if (eviction_) eviction_->set(row, {Use::mark_of(steps_, 0), id});
+  if (changes_) changes_->note_added(row);
   return row;
 }
 
-void Table::remove(Id id) noexcept {
-  const Row row = index_.erase(id);
-  if (row == kNoRow) return;
-  clear_state(row);
-  std::memcpy(weights_[row], &free_, sizeof(Row));
-  free_ = row;
-  --size_;
+void Table::remove(std::span<const Id> ids) noexcept {
+  Row* const freed = free_.data() + free_rows();
+  size_t count = 0;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    index_.prefetch(ids[std::min(i + kAhead, ids.size() - 1)]);
+    const Row row = index_.erase(ids[i]);
+    if (row == kNoRow) continue;
+    freed[count++] = row;
+    if (eviction_) eviction_->set(row, {});
+    if (changes_) changes_->note_erased(row, ids[i]);
+  }
+  size_ -= count;
+  clear_state({freed, count});
 }
 
-void Table::clear_state(Row row) noexcept {
+void Table::clear_state(std::span<const Row> rows) noexcept {
   for (const auto& weak : states_) {
-    if (const auto state = weak.lock()) state->clear(row);
+    const auto state = weak.lock();
+    for (size_t i = 0; state && i < rows.size(); ++i) state->clear(rows[i]);
   }
 }
 

@@ -7,22 +7,35 @@
 
 #include "hashbag/core/initial.h"
 #include "hashbag/cpu/index.h"
+#include "hashbag/store/admission.h"
+#include "hashbag/store/changes.h"
 #include "hashbag/store/config.h"
+#include "hashbag/store/eviction.h"
 #include "hashbag/store/matrix.h"
 
 namespace hashbag {
 
-struct TableStats {
+/// What a table's steps have done since it was made or reset.
+struct TableTotals {
+  uint64_t admitted = 0;  ///< Ids that were given a row.
+  uint64_t refused = 0;   ///< Occurrences that learned nothing, since their id was not admitted yet.
+  uint64_t evicted = 0;
+  uint64_t expired = 0;
+};
+
+struct TableStats : TableTotals {
   size_t rows;
   size_t weight_bytes;
   size_t state_bytes;
   size_t index_bytes;
+  size_t policy_bytes;  ///< For admission and eviction.
+  size_t waiting;       ///< Ids that are counted but not admitted.
 };
 
 class Table {
  public:
   Table(TableConfig config, uint64_t seed);
-  /// Copies the rows. Optimizer state stays with the original.
+  /// Copies the rows, with what admission and eviction know. Optimizer state stays with the original.
   Table(const Table& other) = default;
   Table(Table&&) noexcept = default;
 
@@ -42,6 +55,19 @@ class Table {
 
   /// Removes ids and their optimizer state. In a hash_size table it gives rows their initial values again.
   void erase(std::span<const Id> ids);
+
+  /// Empties the table and its optimizers' state, as before a load.
+  void reset(uint64_t seed, uint64_t steps);
+
+  /// The clock of eviction: how many steps have had a gradient for the table.
+  uint64_t steps() const { return steps_; }
+
+  /// Starts tracking changes, under a token that is not zero.
+  void mark_saved(uint64_t token) { changes_.reset(new Changes(token, weights_.rows())); }
+  /// That token, or zero if the table has changed in a way that is not tracked.
+  uint64_t saved_as() const { return changes_ ? changes_->token() : 0; }
+  /// The saved ids that have lost their rows since. Some may have new ones.
+  std::span<const Id> erased() const { return changes_ ? changes_->erased() : std::span<const Id>(); }
 
   /// A frozen table reads as in eval mode, and keeps no gradient.
   bool frozen() const { return frozen_; }
@@ -68,10 +94,24 @@ class Table {
   /// Rises whenever any row's value may have changed.
   uint64_t version() const { return version_; }
   void touch() { ++version_; }
+  void advance() { ++steps_; }
+
+  /// Threads may call it at once for different rows.
+  void note_updated(const RowRange& range) noexcept;
 
  private:
   friend class Assignment;
   friend class Insertion;
+  friend class Transfer;
+  friend class Turnover;
+
+  /// A part that only some tables have, and that a copy of the table gets its own of.
+  template <typename T>
+  struct Extra : std::unique_ptr<T> {
+    Extra() = default;
+    Extra(const Extra& other) : std::unique_ptr<T>(other ? new T(*other) : nullptr) {}
+    Extra(Extra&&) noexcept = default;
+  };
 
   /// Optimizers' state, which a copy of the table does not share.
   struct States : std::vector<std::weak_ptr<Matrix>> {
@@ -80,9 +120,12 @@ class Table {
     States(States&&) noexcept = default;
   };
 
+  size_t free_rows() const { return weights_.rows() - 1 - size_; }
   Row add(Id id, uint64_t limit);
-  void remove(Id id) noexcept;
-  void clear_state(Row row) noexcept;
+  void remove(std::span<const Id> ids) noexcept;
+  void clear_state(std::span<const Row> rows) noexcept;
+  /// Gives an empty table the parts and rows that it starts with.
+  void populate();
 
   TableConfig config_;
   InitialValues initial_;
@@ -90,7 +133,13 @@ class Table {
   Matrix weights_;
   States states_;
   size_t size_ = 0;
-  Row free_ = kNoRow;  ///< The first free row; each holds the number of the next.
+  /// The rows that no id has. There is room for all, so that erasing cannot fail; it is untouched until then.
+  Array<Row> free_;
+  Extra<Admission> admission_;
+  Extra<Eviction> eviction_;
+  Extra<Changes> changes_;
+  TableTotals totals_;
+  uint64_t steps_ = 0;
   uint64_t erasures_ = 0;
   uint64_t version_ = 0;
   bool frozen_ = false;

@@ -54,7 +54,7 @@ def check_shape(world: World, table: int, ids: Tensor, rows: Tensor) -> None:
 
 def check_room(world: World, table: int, ids: Tensor) -> None:
     """Raises on all trainers if their ids would take the table past `max_rows`."""
-    if world.shards.specs[table].max_rows is not None:
+    if world.shards.specs[table].row_limit:
         counts = world.call("rows_with", [ids[part] for part in by_owner(world, table, ids)], table=table)
         world.shards.store.check_rows(table, sum(counts))
 

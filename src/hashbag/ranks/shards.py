@@ -20,7 +20,7 @@ class ShardOptimizer:
     tables: list[int]
     has_rows_here: bool
     limited: list[int]
-    """The positions among `tables` of those with `max_rows`."""
+    """The positions among `tables` of those that can be full."""
 
 
 class Shards:
@@ -51,7 +51,7 @@ class Shards:
             _engine.Optimizer(self.store, algorithm, tables),
             tables,
             any(self.rank in self.owners(table) for table in tables),
-            [position for position, table in enumerate(tables) if self.specs[table].max_rows is not None],
+            [position for position, table in enumerate(tables) if self.specs[table].row_limit],
         )
 
     def keep_optimizers(self, numbers: set[int]) -> None:

@@ -26,6 +26,7 @@ def stats(model: torch.nn.Module) -> dict[str, Any]:
     sent, waited = ([rank["traffic"][name] for rank in ranks] for name in ("bytes_sent", "wait_seconds"))
     return {
         "rows": sum(rows),
+        **{name: sum(by_rank(name)) for name in ("waiting", "admitted", "refused", "evicted", "expired")},
         "shard_balance": max(balance(rows[:trainers]), balance(rows[trainers:])),
         "bytes_sent": sum(sent),
         "wait_seconds": max(waited[:trainers]),
@@ -33,7 +34,7 @@ def stats(model: torch.nn.Module) -> dict[str, Any]:
         "lookups": sum(group.lookups for group in groups),
         "prefetched_lookups": sum(group.prefetched_lookups for group in groups),
         "rows_by_rank": rows,
-        "table_bytes_by_rank": by_rank("weight_bytes", "state_bytes", "index_bytes"),
+        "table_bytes_by_rank": by_rank("weight_bytes", "state_bytes", "index_bytes", "policy_bytes"),
         "bytes_sent_by_rank": sent,
         "wait_seconds_by_rank": waited,
     }

@@ -12,6 +12,7 @@ import torch
 from hashbag import _engine
 
 DEFAULT_INIT_BOUND = 0.01
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class PoolingType(str, enum.Enum):
@@ -20,7 +21,7 @@ class PoolingType(str, enum.Enum):
 
 
 class DataType(enum.Enum):
-    """TorchRec's names. Tables are FP32, and refuse the others by name."""
+    """TorchRec's way to give a table's `dtype`."""
 
     FP32 = "FP32"
     FP16 = "FP16"
@@ -43,6 +44,10 @@ class EmbeddingConfig:
     hash_size: int | None = None
     max_rows: int | None = None
     placement: str | None = None
+    dtype: torch.dtype | None = None
+    admit_after: int | None = None
+    evict: str | None = None
+    ttl_steps: int | None = None
 
     def get_weight_init_max(self) -> float:
         return DEFAULT_INIT_BOUND if self.weight_init_max is None else self.weight_init_max
@@ -73,10 +78,33 @@ class TableSpec(NamedTuple):
     hash_size: int | None
     max_rows: int | None
     remote: bool = False
+    dtype: str = "fp32"
+    admit_after: int | None = None
+    evict: str | None = None
+    ttl_steps: int | None = None
+
+    @property
+    def row_limit(self) -> int | None:
+        """Past this the table is full."""
+        return None if self.evict else self.max_rows
 
     def native(self, seed: int | None = None) -> _engine.TableConfig:
         """A `seed` overrides the store's."""
-        return _engine.TableConfig(*self[:-1], seed)
+        return _engine.TableConfig(
+            self.name,
+            self.dim,
+            self.features,
+            self.mean,
+            self.init_min,
+            self.init_max,
+            self.hash_size,
+            self.max_rows,
+            _engine.Format[self.dtype.upper()],
+            self.admit_after or 0,
+            _engine.Evict[(self.evict or "never").upper()],
+            self.ttl_steps,
+            seed,
+        )
 
 
 _HONOURED = {field.name for field in dataclasses.fields(EmbeddingBagConfig)}
@@ -101,7 +129,6 @@ class _Reader:
         if not isinstance(config.name, str):
             raise TypeError(f"a table's name must be a string, but one is {config.name!r}")
         self.refuse_foreign_fields()
-        self.choice("data_type", "fp32")
         if (self.integer("num_embeddings") or 0) < 0:
             raise ValueError(f"{self.table}: num_embeddings cannot be {config.num_embeddings}")
         return TableSpec(
@@ -112,8 +139,11 @@ class _Reader:
             *self.bounds(),
             self.integer("hash_size"),
             self.integer("max_rows"),
-            getattr(config, "placement", None) is not None
-            and self.choice("placement", "host", "remote") == "remote",
+            self.option("placement", "host", "remote") == "remote",
+            self.dtype(),
+            self.integer("admit_after") or None,
+            self.option("evict", "lru", "lfu"),
+            self.integer("ttl_steps"),
         )
 
     def refuse_foreign_fields(self) -> None:
@@ -127,6 +157,20 @@ class _Reader:
         name = str(getattr(value, "name", value)).lower()
         if name not in allowed:
             raise ValueError(f"{self.table}: {field} must be {' or '.join(allowed)}, but is {value!r}")
+        return name
+
+    def option(self, field: str, *allowed: str) -> str | None:
+        return None if getattr(self.config, field, None) is None else self.choice(field, *allowed)
+
+    def dtype(self) -> str:
+        named, dtype = self.choice("data_type", *DTYPES), getattr(self.config, "dtype", None)
+        if dtype is None:
+            return named
+        name = next((name for name, known in DTYPES.items() if known == dtype), None)
+        if name is None:
+            raise ValueError(f"{self.table}: dtype must be one of {list(DTYPES.values())}, but is {dtype!r}")
+        if named not in ("fp32", name):
+            raise ValueError(f"{self.table}: dtype is {dtype}, but data_type is {named.upper()}")
         return name
 
     def integer(self, field: str) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hashbag import _engine
+from hashbag.tables import history
 from hashbag.tables.arrays import floats, from_dlpack, integers
 from hashbag.tables.config import TableSpec
 from hashbag.tables.lookahead import Lookahead
@@ -152,12 +153,21 @@ class TableGroup:
             "parameter": self.sentinel.parameter,
             "frozen": sorted(self.frozen),
             "rows": [self.export(table) for table in range(len(self.specs))],
+            "histories": {
+                table: history.read(self.store, table, spec)
+                for table, spec in enumerate(self.specs)
+                if spec.admit_after or spec.evict or spec.ttl_steps
+            },
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TableGroup.__init__(
             self, [TableSpec(**spec) for spec in state["specs"]], state["seed"], state["parameter"]
         )
-        self.assign(dict(enumerate(state["rows"])))
+        contents = dict(enumerate(state["rows"]))
+        for table, past in state.get("histories", {}).items():
+            ids, rows = contents.pop(table)
+            history.restore(self.store, table, self.specs[table], self.seed, ids, rows, past)
+        self.assign(contents)
         for table in state["frozen"]:
             self.set_frozen(table, True)

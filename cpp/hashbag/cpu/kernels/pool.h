@@ -1,20 +1,15 @@
-// The kernels that read rows: pooling, the gradients of per-id weights, and initial values.
+// The kernels that read rows: pooling, and the gradients of per-id weights.
 #pragma once
 
 #include "hashbag/cpu/kernels.h"
-#include "hashbag/cpu/kernels/shape.h"
+#include "hashbag/cpu/kernels/initialize.h"
 #include "hashbag/cpu/kernels/wide.h"
 
 namespace hashbag::HASHBAG_VARIANT {
 
-template <typename Part>
-HASHBAG_SHARED Vec initial_part(const InitialValues& initial, uint64_t row_key, Part part) {
-  return part.trim(initial.at<Math>(row_key, lane_numbers() + part.index * kLanes));
-}
-
 /// Reads the rows of a BagRange in order, behind a rolling prefetch. Unless `kInitial`, an absent id reads
 /// the table's row of zeros.
-template <typename S, bool kInitial>
+template <typename F, typename S, bool kInitial>
 struct RowReader {
   S shape;
   const BagRange range;
@@ -26,9 +21,10 @@ struct RowReader {
     for (uint32_t i = first; i < least(first + shape.lookahead(), last + 1); ++i) prefetch(i);
   }
 
-  HASHBAG_SHARED void prefetch(uint32_t i) const {
-    S::prefetch(range.table + range.rows[i] * range.pitch, shape.dim());
+  HASHBAG_SHARED const typename F::Value* row_at(uint32_t i) const {
+    return static_cast<const typename F::Value*>(range.table) + range.rows[i] * range.pitch;
   }
+  HASHBAG_SHARED void prefetch(uint32_t i) const { S::prefetch(row_at(i), shape.dim()); }
 
   /// Calls `body(part, values)` for each vector of the row at position `i`.
   template <typename Body>
@@ -37,17 +33,18 @@ struct RowReader {
     if (kInitial && range.rows[i] == kNoRow && range.initial != nullptr) {
       const InitialValues initial = *range.initial;
       const uint64_t key = initial.row_key(range.ids[i]);
-      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, initial_part(initial, key, part)); });
+      shape.each([&](auto part)
+                     HASHBAG_INLINE_LAMBDA { body(part, rounded<F>(initial_part(initial, key, part))); });
     } else {
-      const float* row = range.table + range.rows[i] * range.pitch;
-      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, part.load(row)); });
+      const auto* row = row_at(i);
+      shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { body(part, load_part<F>(part, row)); });
     }
   }
 };
 
-template <bool kInitial, bool kWeighted, typename S>
+template <typename F, bool kInitial, bool kWeighted, typename S>
 __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* out, size_t stride) {
-  const RowReader<S, kInitial> reader(shape, bags);
+  const RowReader<F, S, kInitial> reader(shape, bags);
   const BagRange& range = reader.range;
   const auto prefetch_out = [&](uint32_t bag) HASHBAG_INLINE_LAMBDA {
     S::prefetch(out + least(bag + shape.lookahead() / 2, range.end_bag - 1) * stride, shape.dim());
@@ -84,21 +81,21 @@ __attribute__((noinline)) void pool_bags(S shape, const BagRange& bags, float* o
 }
 
 inline void pool(const BagRange& range, float* out, size_t stride) {
-  with_shape(range.dim, [&](auto shape) {
+  with_rows(range.format, range.dim, [&]<typename F>(F /*format*/, auto shape) {
     if (range.initial != nullptr) {
-      pool_bags<true, true>(shape, range, out, stride);
+      pool_bags<F, true, true>(shape, range, out, stride);
     } else if (range.weights != nullptr) {
-      pool_bags<false, true>(shape, range, out, stride);
+      pool_bags<F, false, true>(shape, range, out, stride);
     } else {
-      pool_bags<false, false>(shape, range, out, stride);
+      pool_bags<F, false, false>(shape, range, out, stride);
     }
   });
 }
 
-template <bool kGeneral, typename S>
+template <typename F, bool kGeneral, typename S>
 __attribute__((noinline)) void pool_wide(S shape, const BagRange& bags, const double* begun, double* sums,
                                          float* out) {
-  const RowReader<S, kGeneral> reader(shape, bags);
+  const RowReader<F, S, kGeneral> reader(shape, bags);
   const BagRange& range = reader.range;
   const size_t pitch = whole_lines(shape.dim());
   Wide sum[sizeof(typename S::Values) / sizeof(Vec)];
@@ -123,18 +120,18 @@ __attribute__((noinline)) void pool_wide(S shape, const BagRange& bags, const do
 }
 
 inline void pool_precisely(const BagRange& range, const double* begun, double* sums, float* out) {
-  with_shape(range.dim, [&](auto shape) {
+  with_rows(range.format, range.dim, [&]<typename F>(F /*format*/, auto shape) {
     if (range.initial != nullptr || range.weights != nullptr) {
-      pool_wide<true>(shape, range, begun, sums, out);
+      pool_wide<F, true>(shape, range, begun, sums, out);
     } else {
-      pool_wide<false>(shape, range, begun, sums, out);
+      pool_wide<F, false>(shape, range, begun, sums, out);
     }
   });
 }
 
-template <bool kInitial>
+template <typename F>
 void dot_rows(const BagRange& range, const float* gradient, size_t stride, float* out) {
-  const RowReader<Shape<0, false>, kInitial> reader({range.dim}, range);
+  const RowReader<F, Shape<0, false>, true> reader({range.dim}, range);
   for (uint32_t bag = range.first_bag; bag < range.end_bag; ++bag) {
     const uint32_t begin = range.bags.begin(bag);
     const uint32_t end = range.bags.begin(bag + 1);
@@ -150,18 +147,7 @@ void dot_rows(const BagRange& range, const float* gradient, size_t stride, float
 }
 
 inline void weight_gradients(const BagRange& range, const float* gradient, size_t stride, float* out) {
-  (range.initial != nullptr ? dot_rows<true> : dot_rows<false>)(range, gradient, stride, out);
-}
-
-inline void initialize(const InitialValues& values, const Id* ids, const Row* rows, size_t count,
-                       float* table, uint32_t dim) {
-  const InitialValues initial = values;
-  const Shape<0, false> shape{dim};
-  for (size_t i = 0; i < count; ++i) {
-    const uint64_t key = initial.row_key(ids[i]);
-    float* row = table + rows[i] * shape.dim();
-    shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { part.store(row, initial_part(initial, key, part)); });
-  }
+  formats::visit(range.format, [&]<typename F>(F /*format*/) { dot_rows<F>(range, gradient, stride, out); });
 }
 
 }  // namespace hashbag::HASHBAG_VARIANT

@@ -56,21 +56,24 @@ struct Shape {
     }
   }
 
-  /// Starts loading a row of `floats` values. Past the first lines of a long row the hardware follows.
-  static HASHBAG_SHARED void prefetch(const float* row, size_t floats) {
-    const size_t wanted = least(floats, 16 * kFloatsPerLine);
+  /// Starts loading a row of `count` values. Past the first lines of a long row the hardware follows.
+  template <typename Value>
+  static HASHBAG_SHARED void prefetch(const Value* row, size_t count) {
+    constexpr size_t kPerLine = kFloatsPerLine * sizeof(float) / sizeof(Value);
+    const size_t wanted = least(count, 16 * kPerLine);
 #pragma GCC unroll 16
-    for (size_t at = 0; at < wanted; at += kFloatsPerLine) __builtin_prefetch(row + at);
+    for (size_t at = 0; at < wanted; at += kPerLine) __builtin_prefetch(row + at);
     // Such rows do not start at a line's start, so they may reach into one more.
-    if (floats % kFloatsPerLine != 0 && kFloatsPerLine % floats != 0) __builtin_prefetch(row + wanted - 1);
+    if (count % kPerLine != 0 && kPerLine % count != 0) __builtin_prefetch(row + wanted - 1);
   }
 
   /// How many rows to prefetch ahead. Prefetches go one row at a time: a CPU drops most of a burst.
   HASHBAG_SHARED uint32_t lookahead() const { return dim() <= 16 ? 32 : dim() <= 128 ? 16 : 4; }
 };
 
-/// Calls `body` with the shape of rows of `dim` values.
-template <typename Body>
+/// Calls `body` with the shape of rows of `dim` values. Without `kShort`, the short rows that end in part of
+/// a vector get no shapes of their own.
+template <bool kShort = true, typename Body>
 HASHBAG_SHARED auto with_shape(uint32_t dim, const Body& body) {
   switch (dim) {
     case kLanes:
@@ -86,16 +89,12 @@ HASHBAG_SHARED auto with_shape(uint32_t dim, const Body& body) {
     default:
       break;
   }
-  switch ((dim + kLanes - 1) / kLanes) {
-    case 1:
-      return body(Shape<1, false>{dim});
-    case 2:
-      return body(Shape<2, false>{dim});
-    case 3:
-      return body(Shape<3, false>{dim});
-    default:
-      return body(Shape<0, false>{dim});
+  if constexpr (kShort) {
+    if (dim < kLanes) return body(Shape<1, false>{dim});
+    if (dim < 2 * kLanes) return body(Shape<2, false>{dim});
+    if (dim <= 3 * kLanes) return body(Shape<3, false>{dim});
   }
+  return body(Shape<0, false>{dim});
 }
 
 }  // namespace hashbag::HASHBAG_VARIANT

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hashbag/cpu/kernels.h"
-#include "hashbag/cpu/kernels/shape.h"
+#include "hashbag/cpu/kernels/formats.h"
 
 namespace hashbag::HASHBAG_VARIANT {
 
@@ -49,9 +49,10 @@ HASHBAG_SHARED float sum_squares(S shape, const typename S::Values& values) {
   return sum_lanes(squares);
 }
 
-template <typename Rule, typename S>
-__attribute__((noinline)) void update_rows(S shape, const RowRange range, const Coefficients c, float* table,
+template <typename Rule, typename F, typename S>
+__attribute__((noinline)) void update_rows(S shape, const RowRange range, const Coefficients c, void* rows,
                                            float* states) {
+  auto* const table = static_cast<typename F::Value*>(rows);
   const size_t dim = shape.dim();
   const size_t width = rules::state_width(Rule{}, static_cast<uint32_t>(dim));
   const float per_column = 1.0F / static_cast<float>(dim);
@@ -64,9 +65,12 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
   typename S::Values gradient;
   for (uint32_t r = 0; r < range.count; ++r) {
     prefetch(least(r + shape.lookahead(), range.count - 1));
+    if (range.rows[r] == kNoRow) continue;
     sum_terms(shape, range, r, c.gradient_scale, gradient);
 
-    float* row = table + range.rows[r] * dim;
+    const RoundingNoise noise =
+        kIsFp32<F> ? RoundingNoise{} : RoundingNoise::of(c.rounding_key, range.ids[r]);
+    auto* row = table + range.rows[r] * dim;
     float* state = states + range.rows[r] * width;
     float factor = 0.0F;
     if constexpr (Rule::kPerRow > 0) {
@@ -76,25 +80,29 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
     shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
       Vec kept[Rule::kPerValue + 1];
       for (uint32_t k = 0; k != Rule::kPerValue; ++k) kept[k] = part.load(state + k * dim);
-      part.store(row, rules::updated<Rule, Math>(c, part.load(row), gradient[part.index], kept, factor));
+      const Vec weights =
+          rules::updated<Rule, Math>(c, load_part<F>(part, row), gradient[part.index], kept, factor);
+      store_stochastic<F>(part, row, weights, noise);
       for (uint32_t k = 0; k != Rule::kPerValue; ++k) part.store(state + k * dim, kept[k]);
     });
   }
 }
 
-inline void update(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients, float* table,
-                   float* state) {
+inline void update(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients,
+                   MatrixView table, float* state) {
   rules::visit(algorithm, [&](auto rule) {
-    with_shape(range.dim,
-               [&](auto shape) { update_rows<decltype(rule)>(shape, range, coefficients, table, state); });
+    with_rows(table.format, range.dim, [&]<typename F>(F /*format*/, auto shape) {
+      update_rows<decltype(rule), F>(shape, range, coefficients, table.data, state);
+    });
   });
 }
 
-inline double squared_norm(const RowRange& rows, float scale) {
-  return with_shape(rows.dim, [range = rows, scale](auto shape) {
+inline double squared_norm(const RowRange& rows, float scale, bool with_absent) {
+  return with_shape(rows.dim, [range = rows, scale, with_absent](auto shape) {
     typename decltype(shape)::Values gradient;
     double total = 0;
     for (uint32_t r = 0; r < range.count; ++r) {
+      if (!with_absent && range.rows[r] == kNoRow) continue;
       sum_terms(shape, range, r, scale, gradient);
       total += sum_squares(shape, gradient);
     }

@@ -15,6 +15,7 @@ const Kernels kKernels = {
     .weight_gradients = weight_gradients,
     .pack = pack,
     .initialize = initialize,
+    .scatter = scatter,
     .update = update,
     .squared_norm = squared_norm,
 };

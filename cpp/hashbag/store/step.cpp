@@ -1,0 +1,108 @@
+#include "hashbag/store/step.h"
+
+#include <cmath>
+
+#include "hashbag/core/errors.h"
+#include "hashbag/cpu/parallel.h"
+
+namespace hashbag {
+namespace {
+
+Coefficients coefficients(Algorithm algorithm, const Hyperparameters& h, const Table& table, float clipped) {
+  const bool is_adam = algorithm == Algorithm::kAdam || algorithm == Algorithm::kRowwiseAdam;
+  const auto bias = [&](double beta) {
+    return is_adam ? 1 - std::pow(beta, static_cast<double>(h.step)) : 1;
+  };
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  return {.gradient_scale = narrow(h.gradient_scale * clipped),
+          .kept = narrow(1 - h.lr * h.weight_decay),
+          .rate = narrow(h.lr / bias(h.beta1)),
+          .eps = narrow(h.eps),
+          .initial_accumulator = narrow(h.initial_accumulator),
+          .beta1 = narrow(h.beta1),
+          .rest1 = narrow(1 - h.beta1),
+          .beta2 = narrow(h.beta2),
+          .rest2 = narrow(1 - h.beta2),
+          .correction2 = narrow(1 / bias(h.beta2)),
+          .rounding_key = RoundingNoise::step_key(table.initial().table_key, h.step)};
+}
+
+}  // namespace
+
+void Updates::run(size_t work) noexcept {
+  const size_t first = done_;
+  size_t taken = 0;
+  while (!empty() && taken < work) taken += tasks_[done_++]->work;
+  run(std::span(tasks_).subspan(first, done_ - first), taken);
+}
+
+void Updates::run(std::span<const Plan::Task* const> tasks, size_t work) const noexcept {
+  parallel_for(tasks.size(), work, [&](size_t i, int) {
+    const Plan::Task& task = *tasks[i];
+    const Target& target = targets_[task.table];
+    Table& table = store_->table(task.table);
+    kernels().update(task.rows, algorithm_, target.coefficients, table.weights().view(),
+                     static_cast<float*>(target.state->view().data));
+    table.note_updated(task.rows);
+  });
+}
+
+Step::Step(Optimizer& optimizer, std::span<const Hyperparameters> settings) : optimizer_(optimizer) {
+  Store& store = optimizer.store_;
+  if (settings.size() != optimizer.tables_.size()) {
+    reject("there are ", settings.size(), " sets of hyperparameters for ", optimizer.tables_.size(),
+           " tables");
+  }
+  updates_.store_ = &store;
+  updates_.algorithm_ = optimizer.algorithm_;
+  updates_.targets_.resize(store.tables().size());
+  for (size_t i = 0; i < settings.size(); ++i) {
+    const uint32_t t = optimizer.tables_[i];
+    settings[i].validate(store.table(t).config().name);
+    updates_.targets_[t] = {
+        coefficients(optimizer.algorithm_, settings[i], store.table(t), store.gradients()[t].scale),
+        optimizer.states_[i]};
+  }
+  updates_.plans_ = store.take_plans(optimizer.tables_);
+  prepare_turnovers();
+  urgent_.reserve(2 * settings.size());
+  for (const SharedPlan& plan : updates_.plans_) {
+    const Table& table = store.table(plan->table);
+    if (!plan->tasks.empty()) updates_.targets_[plan->table].state->grow(table.weights().rows());
+    for (const Plan::Task& task : plan->tasks) {
+      const bool urgent = task.urgent || table.config().evicts();
+      (urgent ? urgent_ : updates_.tasks_).push_back(&task);
+      urgent_work_ += urgent ? task.work : 0;
+    }
+  }
+}
+
+void Step::prepare_turnovers() {
+  Store& store = optimizer_.store_;
+  for (const SharedPlan& plan : updates_.plans_) {
+    const size_t work = Turnover::work(store.table(plan->table), *plan);
+    if (work == 0 || !store.gradients()[plan->table].present) continue;
+    turnovers_.reserve(updates_.plans_.size());
+    turnovers_.emplace_back(store.table(plan->table), *plan);
+    turnover_work_ += work;
+  }
+  parallel_for(turnovers_.size(), 2 * turnover_work_, [&](size_t t, int) { turnovers_[t].prepare(); });
+  for (const Turnover& turnover : turnovers_) {
+    for (const Insertion& insertion : turnover.insertions()) insertions_.push_back(&insertion);
+  }
+}
+
+Updates Step::apply_urgent() noexcept {
+  Store& store = optimizer_.store_;
+  for (const SharedPlan& plan : updates_.plans_) {
+    if (store.gradients()[plan->table].present) store.table(plan->table).advance();
+    if (!plan->tasks.empty()) store.table(plan->table).touch();
+    store.drop_gradient(plan->table);
+  }
+  parallel_for(insertions_.size(), turnover_work_, [&](size_t i, int) { insertions_[i]->initialize(); });
+  updates_.run(urgent_, urgent_work_);
+  parallel_for(turnovers_.size(), turnover_work_, [&](size_t t, int) { turnovers_[t].finish(); });
+  return std::move(updates_);
+}
+
+}  // namespace hashbag
