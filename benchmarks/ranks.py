@@ -63,6 +63,7 @@ def world(workload: Workload, _rounds: int) -> Iterator[Result]:
 def _costs(workload: Workload) -> Result:
     rank, idle = dist.get_rank(), status("VmRSS")
     ours = Hashbag(workload, "RowwiseAdagrad").fill()
+    ours.step(ours.prepare(workload.batches(rank)[0]))  # the first also announces the optimizer
     before = hb.stats(ours.tables)
     one_pass(ours.step, map(ours.prepare, workload.batches(rank)))
     after = hb.stats(ours.tables)

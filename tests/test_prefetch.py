@@ -1,10 +1,14 @@
 """`hb.prefetch` on one process: the user's own batches, in order, and the plain loop's bits."""
 
+import gc
 import itertools
 import os
 import threading
+import weakref
 from collections import OrderedDict, namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -371,6 +375,67 @@ def test_the_profiler_names_each_stage():
     assert stages <= {event.name for event in profile.events()}
 
 
+def test_a_profiler_may_start_and_stop_while_stages_run():
+    model, names = Model(), set()
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=1, warmup=1, active=3),
+        on_trace_ready=lambda done: names.update(event.name for event in done.events()),
+    ) as profile:
+        for batch in hb.prefetch(model.eval(), (random_batch(seed, samples=2000) for seed in range(40))):
+            model(batch)
+            profile.step()
+    assert {"hashbag.load", "hashbag.plan"} <= names
+
+
+def test_leaving_a_data_loader_early_drops_its_iterator_at_once():
+    loader = (batch for batch in batches(9))
+    alive, loop = weakref.ref(loader), hb.prefetch(Model(), loader)
+    del loader
+    gc.disable()
+    try:
+        next(loop)
+        loop.close()
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+    x = property(lambda self: self["x"])
+
+
+@pytest.mark.parametrize("kind", [AttributeDict, Wrapper, SimpleNamespace])
+def test_the_users_own_containers_are_rebuilt_and_left_as_they_were(kind):
+    given = [kind(x=torch.ones(3), ids=random_batch(0))]
+    (moved,) = hb.prefetch(Model(), given, device="meta")
+    assert (type(moved), moved.x.device.type) == (kind, "meta")
+    assert_same(given[0].x, torch.ones(3))
+
+
 def test_nothing_is_planned_early_where_torch_takes_every_core(set_threads):
     set_threads(max(os.cpu_count(), 2))
     assert_as_the_plain_loop(lambda: iter(batches(4)), 0)
@@ -390,6 +455,8 @@ def test_stats_count_lookups_and_those_that_were_prefetched():
     (table_bytes,) = stats.pop("table_bytes_by_rank")
     assert table_bytes >= 3 * 4 * rows
     assert stats == {
+        "admitted": rows,
+        **dict.fromkeys(("waiting", "refused", "evicted", "expired"), 0),
         "lookups": 4,
         "prefetched_lookups": 3,
         "rows": rows,

@@ -1,8 +1,8 @@
-"""The user's own batches: tensors and jagged tensors in tuples, lists, dicts and dataclasses."""
+"""The user's own batches: tensors and jagged tensors in tuples, lists, mappings and plain objects."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,19 +32,30 @@ def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
     """A batch of the same shape and types, with `change` applied to all that is no container."""
     if isinstance(item, _PLAIN):
         return item
-    if is_jagged(item):
+    if isinstance(item, Tensor) or _holds_tensors(item):
         return change(item)
     if isinstance(item, tuple | list):
         parts = [map_leaves(change, part) for part in item]
         return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
     if isinstance(item, Mapping):
-        mapped = copy.copy(item) if isinstance(item, MutableMapping) else {}
-        for key, value in item.items():
-            mapped[key] = map_leaves(change, value)
-        return mapped
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return _map_values(change, item)
+    if not isinstance(item, type) and (
+        dataclasses.is_dataclass(item) or any(map(_has_samples, getattr(item, "__dict__", {}).values()))
+    ):
         return _map_attributes(change, item)
     return change(item)
+
+
+def _map_values(change: Callable[[Any], Any], item: Any) -> Any:
+    copies = isinstance(item, dict) or (hasattr(item, "__copy__") and hasattr(item, "__setitem__"))
+    if not copies and hasattr(item, "__dict__"):
+        return _map_attributes(change, item)  # a shallow copy would share the dict inside it
+    mapped = copy.copy(item) if copies else {}
+    if getattr(item, "__dict__", None) is item:
+        mapped.__dict__ = mapped
+    for key, value in item.items():
+        mapped[key] = map_leaves(change, value)
+    return mapped
 
 
 def _map_attributes(change: Callable[[Any], Any], item: Any) -> Any:
@@ -65,6 +76,16 @@ def keyed_leaves(batch: Any) -> list[Any]:
 
 def _holds_tensors(leaf: Any) -> bool:
     return is_jagged(leaf) or hasattr(leaf, "key_dim")
+
+
+def _has_samples(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) or _holds_tensors(leaf) or hasattr(leaf, "__array_interface__")
+
+
+def can_be_emptied(batch: Any) -> bool:
+    found: list[bool] = []
+    map_leaves(lambda leaf: found.append(_has_samples(leaf)), batch)
+    return any(found)
 
 
 def may_refill(batches: object) -> bool:

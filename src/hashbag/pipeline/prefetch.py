@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from hashbag.pipeline.batches import emptied, map_leaves, moved
+from hashbag.pipeline.batches import can_be_emptied, emptied, map_leaves, moved
 from hashbag.pipeline.stages import Ready, Stages
 from hashbag.ranks.world import World
 from hashbag.tables.collection import Collection, groups_in, world_of
@@ -94,6 +94,11 @@ def _take_together(stages: Stages, world: World, shape: list[Any], uneven: str) 
     if _Vote.NEVER_HAD_ONE in votes:
         lent = _borrow_shape(world, shape if world.job.rank == votes.index(_Vote.HAS_BATCH) else [])
         shape[:] = shape or [stages.on_device(lent)]
+    if any(votes) and not can_be_emptied(shape[0]):  # so on every trainer, whose batches are alike
+        raise TypeError(
+            f"a trainer has run out of batches, but no empty one can be made of a {type(shape[0]).__name__}, "
+            'in which hashbag.prefetch finds no tensor. Give it batches of tensors, or pass uneven="stop"'
+        )
     return ready or Ready(map_leaves(emptied, shape[0]), [[] for _ in stages.planners])
 
 

@@ -36,30 +36,29 @@ class _Request:
     wishes: list[Wishes]
     ready: "Future[Ready | None]" = dataclasses.field(default_factory=Future)
     """None once the loader has run out."""
-    spans: dict[str, "torch.futures.Future[None]"] = dataclasses.field(default_factory=dict)
-
-    def open_span(self, name: str) -> None:
-        """By default the profiler sees only its own thread. This span there ends when the stage does."""
-        self.spans[name] = torch.futures.Future()
-        with torch.profiler.record_function(f"hashbag.{name}") as span:
-            span._call_end_callbacks_on_future(self.spans[name])
+    watched: dict[str, threading.Event] = dataclasses.field(default_factory=dict)
+    """Under a profiler, each stage's end. By default it sees only the caller, who waits for them by name."""
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        try:
-            with stage(name):
-                yield
-        finally:
-            if span := self.spans.pop(name, None):
-                span.set_result(None)
+        with stage(name):
+            yield
+        if name in self.watched:
+            self.watched[name].set()
 
     def finish(self, outcome: Ready | BaseException | None) -> None:
-        while self.spans:
-            self.spans.popitem()[1].set_result(None)
+        for end in self.watched.values():
+            end.set()
         if isinstance(outcome, BaseException):
             self.ready.set_exception(outcome)
         else:
             self.ready.set_result(outcome)
+
+    def wait(self) -> Ready | None:
+        for name, end in self.watched.items():
+            with stage(name):
+                end.wait()
+        return self.ready.result()
 
 
 class Stages:
@@ -88,15 +87,15 @@ class Stages:
         crowded = self._stream is None and torch.get_num_threads() >= max(self._cores, 2)
         request = _Request([{} if crowded and not p.group.world else p.wishes for p in self.planners])
         if torch._C._autograd._profiler_enabled():
-            for name in ("load", self._early_stage, *(["copy"] if self._device else [])):
-                request.open_span(name)
+            for name in ("load", *(["copy"] if self._device else []), self._early_stage):
+                request.watched[name] = threading.Event()
         self._requests.append(request)
         self._unloaded.put(request)
 
     def take(self) -> Ready | None:
         """The oldest batch that was requested. Raises what its loader raised."""
         with stage("wait_for_batch"):
-            ready = self._requests.popleft().ready.result()
+            ready = self._requests.popleft().wait()
         if ready and self._stream is not None:
             current = torch.accelerator.current_stream(self._stream.device)
             map_leaves(lambda leaf: self._hand_over(leaf, current), ready.batch)
@@ -125,13 +124,12 @@ class Stages:
             self._loader.join(_PATIENCE_SECONDS)
         self._worker.shutdown(wait=waits, cancel_futures=True)
         self._requests.clear()
+        self._source = iter(())  # a DataLoader's workers end with its iterator
 
     def _plan_in_background(self, task: Callable[[], None]) -> None:
         """If it fails, the next operation meets the same fault, or does the work itself."""
-        request = _Request([])
-        if torch._C._autograd._profiler_enabled():
-            request.open_span("plan")
-        self._worker.submit(request.stage("plan")(task))
+        with stage("plan"):
+            self._worker.submit(_Request([]).stage("plan")(task))
 
     def _feeds_tables(self, leaf: Any) -> bool:
         return is_keyed(leaf) and any(planner.reads(leaf) for planner in self.planners)

@@ -30,6 +30,10 @@ def replicate(
     model.no_sync = no_sync  # type: ignore[assignment]
 
 
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 class _Original(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -64,20 +68,30 @@ class _Replicas:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self.ddp(*args, **kwargs)
-        self._forward_ran |= torch.is_grad_enabled()
+        self._forward_ran |= torch.is_grad_enabled() and self.ddp.require_backward_grad_sync
         return result
 
     @_disable_dynamo
-    def _note_gradient(self, _parameter: Tensor) -> None:
+    def _note_gradient(self, *_arguments: Any) -> None:
         current = torch._C._current_graph_task_id()
         if current != self._backward_pass:
             self._backward_pass = current
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+            _at_end_of_backward(self._after_backward)
 
     def _after_backward(self) -> None:
-        covered, self._forward_ran = self._forward_ran, False
-        if covered or not self.ddp.require_backward_grad_sync:
+        if (node := torch._C._current_autograd_node()) is not None:
+            node.register_hook(self._note_gradient)  # reentrant checkpointing: the outer pass goes on
             return
+        if self._backward_pass == -1:
+            return
+        self._backward_pass = -1
+        covered, self._forward_ran = self._forward_ran, False
+        if covered:  # DDP itself would only raise at the next forward, after a step on unaveraged gradients
+            _at_end_of_backward(self.ddp._check_reducer_finalized)
+        elif self.ddp.require_backward_grad_sync:
+            self._average()
+
+    def _average(self) -> None:
         # What was averaged before is the same on all ranks, and stays as it is.
         trained = self._trained
         parts = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in trained]
