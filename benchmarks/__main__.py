@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import hashbag as hb
-from benchmarks import memory, pipeline, ranks, report, speed, traffic
-from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, UNIFORM, WORKLOADS, Workload
+from benchmarks import memory, pipeline, ranks, report, speed, traffic, turnover
+from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, STREAM, UNIFORM, WORKLOADS, Workload
 
 Measure = Callable[..., Iterator[speed.Result]]
 
@@ -23,6 +23,9 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "bandwidth": (speed.bandwidth, ()),
     "step": (speed.step, WORKLOADS),
     "optimizers": (speed.optimizers, WORKLOADS),
+    "precision": (speed.precision, LARGE),
+    "turnover": (turnover.speed, (STREAM,)),
+    "turnover-memory": (turnover.memory, (STREAM,)),
     "eval": (speed.evaluation, WORKLOADS),
     "scaling": (speed.scaling, ONE_TABLE),
     "growth": (memory.growth, ()),

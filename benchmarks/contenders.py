@@ -28,12 +28,12 @@ class Hashbag:
 
     name = "hashbag"
 
-    def __init__(self, workload: Workload, optimizer: str, memory_ranks: int = 0) -> None:
+    def __init__(self, workload: Workload, optimizer: str, memory_ranks: int = 0, **config: Any) -> None:
         self.workload = workload
         self.keys = workload.table_names()
-        place = {"placement": "remote"} if memory_ranks else {}
+        config |= {"placement": "remote"} if memory_ranks else {}
         self.tables = hb.EmbeddingBagCollection(
-            [hb.EmbeddingBagConfig(name=key, embedding_dim=workload.dim, **place) for key in self.keys]
+            [hb.EmbeddingBagConfig(name=key, embedding_dim=workload.dim, **config) for key in self.keys]
         )
         self.rank, self.trainers = 0, 1
         if dist.is_initialized():
@@ -104,6 +104,31 @@ class Fbgemm:
 
     def step(self, batch: torch.Tensor) -> None:
         self.lookup(batch).backward(self.gradient)
+
+
+class ManagedCollisions(Fbgemm):
+    """TorchRec's way to take raw ids: its managed collision module, with LRU eviction, feeding FBGEMM.
+
+    The rows of evicted ids are not reset, which spares it some work.
+    """
+
+    def __init__(self, workload: Workload, optimizer: str) -> None:
+        from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
+
+        super().__init__(workload, optimizer)
+        (rows,) = workload.rows
+        self.mapper = MCHManagedCollisionModule(
+            rows, torch.device("cpu"), LRU_EvictionPolicy(), eviction_interval=100
+        )
+        self.lengths = workload.bag_lengths()
+
+    def prepare(self, batch: list[torch.Tensor]) -> Any:
+        import torchrec
+
+        return {"ids": torchrec.JaggedTensor(raw_ids(batch[0]) & (2**62 - 1), lengths=self.lengths)}
+
+    def lookup(self, batch: Any) -> torch.Tensor:
+        return super().lookup(self.mapper(batch)["ids"].values().int())
 
 
 class TorchRec:

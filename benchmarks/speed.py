@@ -104,6 +104,17 @@ def optimizers(workload: Workload, rounds: int) -> Iterator[Result]:
         gc.collect()
 
 
+def precision(workload: Workload, rounds: int) -> Iterator[Result]:
+    """A step with row-wise Adagrad, by the rows' number format."""
+    contenders = []
+    for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items():
+        contenders.append(Hashbag(workload, "RowwiseAdagrad", dtype=dtype).fill())
+        contenders[-1].name = name
+    for threads, ms in race(contenders, "step", workload.batches(), THREADS, rounds).items():
+        ratios = {f"{name} speed-up": ms["fp32"] / ms[name] for name in ("bf16", "fp16")}
+        yield {"workload": workload.name, "threads": threads, **ms, **ratios}
+
+
 def evaluation(workload: Workload, rounds: int) -> Iterator[Result]:
     """A lookup in eval mode."""
     ours = Hashbag(workload, "SGD").fill()

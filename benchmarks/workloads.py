@@ -82,6 +82,7 @@ WORKLOADS = (
 )
 CRITEO, CRITEO_SMALL, MULTIHOT, UNIFORM, WIDE = WORKLOADS
 LARGE = (CRITEO, MULTIHOT, UNIFORM, WIDE)
+STREAM = Workload("stream", (10**9,), 32, (16,), 4096, batch_count=100)
 ONE_TABLE = (
     Workload("one-table-skewed", (30_000_000,), 16, (26,), 4096),
     Workload("one-table-uniform", (8_000_000,), 64, (40,), 16384, skewed=False),

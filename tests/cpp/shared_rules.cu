@@ -1,4 +1,5 @@
 // Compiled but never run: checks that nvcc accepts the code in core/ as device code.
+#include "hashbag/core/formats.h"
 #include "hashbag/core/index_view.h"
 #include "hashbag/core/initial.h"
 #include "hashbag/core/rules.h"
@@ -23,7 +24,10 @@ __global__ void use_rules(IndexView index, InitialValues initial, Coefficients c
   if constexpr (Rule::kPerRow > 0) {
     factor = Rule::template row_factor<DeviceMath>(c, value, state[rules::state_width(Rule{}, 1) - 1]);
   }
-  weights[row] = rules::updated<Rule, DeviceMath>(c, weights[row], value, state, factor);
+  const uint32_t noise = RoundingNoise::of(c.rounding_key, id).at(threadIdx.x);
+  const float updated = rules::updated<Rule, DeviceMath>(c, weights[row], value, state, factor);
+  weights[row] = formats::Fp16::widen<DeviceMath>(formats::Fp16::stochastic<DeviceMath>(updated, noise)) +
+                 formats::Bf16::widen<DeviceMath>(formats::Bf16::nearest<DeviceMath>(updated));
 }
 
 const void* const kInstances[] = {
