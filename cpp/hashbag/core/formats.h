@@ -55,20 +55,15 @@ struct Bf16 {
   }
   template <typename Math>
   static HASHBAG_SHARED auto nearest(typename Math::Floats values) {
-    return truncated<Math>(values, ((bits_of<Math>(values) >> 16) & 1) + 0x7FFF);
+    const typename Math::Words bits = bits_of<Math>(values);
+    // NOLINTNEXTLINE(misc-redundant-expression): a NaN must stay one
+    return (values == values ? bits + ((bits >> 16) & 1) + 0x7FFF : bits | 0x400000) >> 16;
   }
+  /// For results of arithmetic, whose NaNs are quiet.
   template <typename Math>
   static HASHBAG_SHARED auto stochastic(typename Math::Floats values, typename Math::Words noise) {
-    return truncated<Math>(values, noise >> 16);
-  }
-
- private:
-  template <typename Math>
-  static HASHBAG_SHARED typename Math::Words truncated(typename Math::Floats values,
-                                                       typename Math::Words added) {
-    const typename Math::Words bits = bits_of<Math>(values);
     // NOLINTNEXTLINE(misc-redundant-expression): a NaN must not carry into the sign
-    return (values == values ? bits + added : bits | 0x400000) >> 16;
+    return (bits_of<Math>(values) + (values == values ? noise >> 16 : typename Math::Words{})) >> 16;
   }
 };
 

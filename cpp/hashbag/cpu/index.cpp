@@ -17,6 +17,7 @@ constexpr uint32_t kSegmentBuckets = 2048;
 constexpr size_t kSegmentBytes = kSegmentBuckets * sizeof(Bucket);
 /// A segment splits at this load, which makes the mean load 0.58 and the index 22 bytes a row.
 constexpr uint32_t kSegmentIds = kSegmentBuckets * Bucket::kSlots * 84 / 100;
+constexpr uint32_t kSparseSegmentIds = kSegmentIds * 2 / 3;
 
 uint64_t new_salt() {
   static std::atomic<uint64_t> counter = uint64_t{std::random_device{}()} << 32;
@@ -25,7 +26,11 @@ uint64_t new_salt() {
 
 }  // namespace
 
-Index::Index() : buckets_(sizeof(Bucket)), directory_(1), segments_(1) {
+Index::Index(bool sparse)
+    : buckets_(sizeof(Bucket)),
+      directory_(1),
+      segments_(1),
+      segment_ids_(sparse ? kSparseSegmentIds : kSegmentIds) {
   view_.salt = new_salt();
   refresh_view();
 }
@@ -34,7 +39,8 @@ Index::Index(const Index& other)
     : buckets_(other.buckets_.copy(other.bucket_count() * sizeof(Bucket))),
       directory_(other.directory_),
       segments_(other.segments_),
-      view_(other.view_) {
+      view_(other.view_),
+      segment_ids_(other.segment_ids_) {
   refresh_view();
 }
 
@@ -106,7 +112,7 @@ void Index::erase_where(Row mask, Row bits) noexcept {
 bool Index::is_full(const Segment& segment) const {
   // A small index is kept sparse: it costs little, and nearly every id is then in its home bucket.
   const uint32_t buckets = view_.mask + 1;
-  return segment.ids >= (buckets < kSegmentBuckets ? 2 * buckets : kSegmentIds);
+  return segment.ids >= (buckets < kSegmentBuckets ? 2 * buckets : segment_ids_);
 }
 
 void Index::place(Id id, Row row, uint32_t home) {

@@ -12,7 +12,9 @@ namespace hashbag {
 
 class Index {
  public:
-  Index();
+  /// A `sparse` index takes half as much memory again. It is for ids that come and go, where searches for
+  /// absent ids would otherwise grow long.
+  explicit Index(bool sparse = false);
   Index(const Index& other);
   Index(Index&&) noexcept = default;
   Index& operator=(Index&&) noexcept = default;
@@ -21,7 +23,10 @@ class Index {
   const IndexView& view() const { return view_; }
   size_t bytes() const;
 
-  void prefetch(Id id) const { __builtin_prefetch(view_.buckets + view_.home(id)); }
+  /// Inlined by force, since GCC drops a call that does nothing but prefetch.
+  __attribute__((always_inline)) void prefetch(Id id) const {
+    __builtin_prefetch(view_.buckets + view_.home(id));
+  }
   Row find(Id id) const {
     uint32_t bucket = view_.home(id);
     return view_.search(id, bucket);
@@ -81,6 +86,7 @@ class Index {
   std::vector<uint32_t> directory_;
   std::vector<Segment> segments_;
   IndexView view_{};
+  uint32_t segment_ids_;
 };
 
 }  // namespace hashbag

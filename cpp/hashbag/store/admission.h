@@ -43,7 +43,7 @@ class Admission {
 
   size_t size() const { return size_; }
   size_t bytes() const { return index_.bytes(); }
-  void prefetch(Id id) const { index_.prefetch(id); }
+  __attribute__((always_inline)) void prefetch(Id id) const { index_.prefetch(id); }
   void forget(Id id) noexcept;
 
   /// As Index::scan, with `body(count)`.
@@ -60,7 +60,7 @@ class Admission {
   Row entry_of(uint64_t count, bool young) const;
   bool is_young(Row entry) const { return entry != kNoRow && ((entry & 2) != 0) == parity_; }
 
-  Index index_;
+  Index index_{true};
   size_t size_ = 0;
   size_t young_ = 0;
   bool parity_ = false;

@@ -1,7 +1,10 @@
 #include "hashbag/store/eviction.h"
 
+#include <array>
 #include <bit>
 #include <functional>
+
+#include "hashbag/core/hash.h"
 
 namespace hashbag {
 namespace {
@@ -86,15 +89,31 @@ size_t Eviction::Queue::take(const Array<Use>& uses, uint64_t below, std::span<I
 }
 
 void Eviction::Queue::refill(const Array<Use>& uses) noexcept {
-  bound_ = {UINT64_MAX, INT64_MAX, kNoRow};
+  constexpr Entry kLast{UINT64_MAX, INT64_MAX, kNoRow};
+  const auto entry_of = [&](size_t row) {
+    return Entry{uses[row].mark & bits_, uses[row].id, static_cast<Row>(row)};
+  };
+  const auto below = [](const Entry& a, const Entry& b) { return b > a; };
+
+  // A sample gives a bound that fills most of the room. Should it be too high, the scan lowers it.
+  std::array<Entry, 512> sample;
+  const size_t rank = sample.size() * sorted_.capacity() * 3 / 4 / uses.size();
+  bound_ = kLast;
+  if (rank < sample.size()) {
+    for (size_t i = 0; i < sample.size(); ++i) {
+      const Entry entry = entry_of(mix64(i + kGolden) % uses.size());
+      sample[i] = entry.key == 0 ? kLast : entry;
+    }
+    std::nth_element(sample.begin(), sample.begin() + rank, sample.end(), below);
+    bound_ = sample[rank];
+  }
   for (size_t row = 1; row < uses.size(); ++row) {
-    const Entry entry{uses[row].mark & bits_, uses[row].id, static_cast<Row>(row)};
+    const Entry entry = entry_of(row);
     if (entry > bound_ || entry.key == 0) continue;
     sorted_.push_back(entry);
     if (sorted_.size() < sorted_.capacity()) continue;
     const auto middle = sorted_.begin() + std::ssize(sorted_) / 2;
-    std::nth_element(sorted_.begin(), middle, sorted_.end(),
-                     [](const Entry& a, const Entry& b) { return b > a; });
+    std::nth_element(sorted_.begin(), middle, sorted_.end(), below);
     bound_ = *middle;
     sorted_.erase(middle + 1, sorted_.end());
   }

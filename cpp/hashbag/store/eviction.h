@@ -1,7 +1,7 @@
 // When and how often each of a table's rows was used, and which rows must go first.
 //
 // The order is exact, and ties go by id, so row numbers never show in it. No list is kept up on each use:
-// now and then a scan sorts the lowest sixteenth of the rows, and those used since are passed over.
+// now and then a scan sorts the lowest tenth of the rows, and those used since are passed over.
 #pragma once
 
 #include <algorithm>

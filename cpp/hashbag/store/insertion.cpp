@@ -30,7 +30,7 @@ Insertion::~Insertion() {
   }
 }
 
-void Insertion::run(uint64_t limit) {
+void Insertion::run(uint64_t limit, bool known_absent) {
   constexpr size_t kAhead = 16;
   std::fill_n(is_new_.data(), ids_.size(), false);
   std::array<size_t, kBlock> open;
@@ -44,7 +44,7 @@ void Insertion::run(uint64_t limit) {
       if (k < count) table_.index_.prefetch(ids_[open[k]]);
       if (k < kAhead) continue;
       const size_t i = open[k - kAhead];
-      rows_[i] = table_.index_.find(ids_[i]);
+      if (!known_absent) rows_[i] = table_.index_.find(ids_[i]);
       if (rows_[i] != kNoRow) continue;
       rows_[i] = table_.add(ids_[i], limit);
       is_new_[i] = true;

@@ -17,8 +17,9 @@ class Insertion {
   ~Insertion();
 
   /// Fills in each row that is kNoRow, inserting the id if it is absent; new rows hold no value yet. Throws
-  /// TableFullError rather than take the table past `limit` rows.
-  void run(uint64_t limit);
+  /// TableFullError rather than take the table past `limit` rows. With `known_absent`, those ids are
+  /// distinct and need no search.
+  void run(uint64_t limit, bool known_absent = false);
 
   Table& table() const { return table_; }
   /// How many ids were new.

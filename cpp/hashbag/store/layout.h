@@ -57,9 +57,9 @@ struct Output {
 
   // The rest is a Lookup's.
   Row* rows = nullptr;
-  bool found = false;     ///< `rows` is filled in,
-  uint64_t erasures = 0;  ///< as of this count of the table's.
-  uint64_t version = 0;
+  bool found = false;                 ///< `rows` is filled in,
+  uint64_t erasures = 0;              ///< as of this count of the table's.
+  std::optional<uint64_t> version{};  ///< Of the table when it was pooled, if all rows were looked for then.
 };
 
 /// Some bags of one output: the unit of parallel work. Narrow outputs go together, so that threads do not

@@ -114,6 +114,8 @@ Plans::Plans(std::span<const PlanRequest> requests) {
          .parts = std::span(parts_).subspan(sources.size(), parts)});
     if (parts == 0) continue;
     const Output& first = *given.front().output;
+    if (std::ranges::all_of(given, [&](const Contribution& c) { return c.output->version == first.version; }))
+      plans_.back().found_at = first.version;
     const bool needs_ids = first.format != Format::kFp32;
     if (parts == 1 && given.size() == 1 && first.erasures == request.erasures) {
       sources.push_back(

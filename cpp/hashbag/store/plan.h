@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -51,6 +52,8 @@ struct Plan {
 
   uint32_t table = 0;
   uint64_t erasures = 0;
+  /// At this version of the table, the ids without rows are absent.
+  std::optional<uint64_t> found_at{};
   std::span<const Contribution> contributions{};
   std::span<const Part> parts{};
   std::span<const Task> tasks{};

@@ -21,11 +21,14 @@ TableConfig completed(TableConfig config) {
   return config;
 }
 
+bool has_turnover(const TableConfig& config) { return config.admit_after > 0 || config.evicts(); }
+
 }  // namespace
 
 Table::Table(TableConfig config, uint64_t seed)
     : config_(completed(std::move(config))),
       initial_{hash_text(config_.name, config_.seed.value_or(seed)), config_.init_min, config_.init_max},
+      index_(has_turnover(config_)),
       weights_(static_cast<uint32_t>(config_.dim), config_.format) {
   populate();
 }
@@ -53,7 +56,7 @@ void Table::reset(uint64_t seed, uint64_t steps) {
   }
   if (!config_.hash_size) {
     Matrix empty(dim(), config_.format);
-    index_ = Index();
+    index_ = Index(has_turnover(config_));
     weights_ = std::move(empty);
     free_ = {};
     size_ = 0;

@@ -24,18 +24,19 @@ void Turnover::for_each_repeat(const Body& body) const {
 
 void Turnover::prepare() {
   if (table_.eviction_) table_.eviction_->grow(table_.weights().rows());
+  const bool current = plan_.found_at == table_.version();
   if (table_.admission_) {
-    admit();
+    admit(current);
     insertions_.emplace_back(table_, admitted_, admitted_rows_.data());
   } else {
     for (const Plan::Part& part : plan_.parts) {
       if (part.unplaced > 0) insertions_.emplace_back(table_, std::span(part.ids, part.distinct), part.rows);
     }
   }
-  for (Insertion& insertion : insertions_) insertion.run(table_.config().own_limit());
+  for (Insertion& insertion : insertions_) insertion.run(table_.config().own_limit(), current || tally_);
 }
 
-void Turnover::admit() {
+void Turnover::admit(bool current) {
   constexpr size_t kAhead = 16;
   const Admission& admission = *table_.admission_;
   const auto needed = static_cast<uint32_t>(table_.config().admit_after);
@@ -47,7 +48,8 @@ void Turnover::admit() {
   });
   Scratch<uint32_t> open;
   for (const Plan::Part& part : plan_.parts) {
-    if (part.unplaced == 0 || !table_.find_absent({part.ids, part.distinct}, part.rows)) continue;
+    if (part.unplaced == 0 || (!current && !table_.find_absent({part.ids, part.distinct}, part.rows)))
+      continue;
     open.fit(part.distinct);
     size_t count = 0;
     for (uint32_t g = 0; g < part.distinct; ++g) {

@@ -28,7 +28,8 @@ class Turnover {
   void finish() noexcept;
 
  private:
-  void admit();
+  /// `current` says that no id has come or gone since the plan's rows were found.
+  void admit(bool current);
   void evict() noexcept;
 
   /// Calls `body(id, row, extra)` for each id that stands for `extra` more occurrences than it has terms.

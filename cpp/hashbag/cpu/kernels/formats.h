@@ -86,15 +86,31 @@ HASHBAG_SHARED void store_nearest(Part part, typename F::Value* row, Vec values)
   }
 }
 
-template <typename F, typename Part>
-HASHBAG_SHARED void store_stochastic(Part part, typename F::Value* row, Vec values, RoundingNoise noise) {
-  if constexpr (kIsFp32<F>) {
-    part.store(row, values);
-  } else {
-    const Words bits = noise.at(lane_numbers()) + part.index * kLanes * noise.stride;
-    store_halves(part, row, F::template stochastic<Math>(values, bits));
+/// Stores one row's vectors, in order, with stochastic rounding.
+template <typename F>
+struct RowWriter {
+  typename F::Value* row;
+  Words noise{};
+  Words stride{};
+
+  HASHBAG_SHARED RowWriter(typename F::Value* to, uint64_t step_key, const Id* id) : row(to) {
+    if constexpr (!kIsFp32<F>) {
+      const RoundingNoise bits = RoundingNoise::of(step_key, *id);
+      noise = bits.at(lane_numbers());
+      stride += kLanes * bits.stride;
+    }
   }
-}
+
+  template <typename Part>
+  HASHBAG_SHARED void store(Part part, Vec values) {
+    if constexpr (kIsFp32<F>) {
+      part.store(row, values);
+    } else {
+      store_halves(part, row, F::template stochastic<Math>(values, noise));
+      noise += stride;
+    }
+  }
+};
 
 /// What `store_nearest` and then `load_part` would give.
 template <typename F>

@@ -68,9 +68,8 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
     if (range.rows[r] == kNoRow) continue;
     sum_terms(shape, range, r, c.gradient_scale, gradient);
 
-    const RoundingNoise noise =
-        kIsFp32<F> ? RoundingNoise{} : RoundingNoise::of(c.rounding_key, range.ids[r]);
     auto* row = table + range.rows[r] * dim;
+    RowWriter<F> writer(row, c.rounding_key, range.ids + r);
     float* state = states + range.rows[r] * width;
     float factor = 0.0F;
     if constexpr (Rule::kPerRow > 0) {
@@ -82,7 +81,7 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
       for (uint32_t k = 0; k != Rule::kPerValue; ++k) kept[k] = part.load(state + k * dim);
       const Vec weights =
           rules::updated<Rule, Math>(c, load_part<F>(part, row), gradient[part.index], kept, factor);
-      store_stochastic<F>(part, row, weights, noise);
+      writer.store(part, weights);
       for (uint32_t k = 0; k != Rule::kPerValue; ++k) part.store(state + k * dim, kept[k]);
     });
   }
