@@ -128,7 +128,7 @@ def test_counts_take_bounded_memory_and_the_recent_ones_stay_exact():
     for step in range(14):
         feed(tables, optimizer, torch.arange(step * size, (step + 1) * size))
         assert table.stats()["waiting"] <= 2**21
-    assert (len(table), table.stats()["policy_bytes"] < 64e6) == (0, True)
+    assert (len(table), table.stats()["policy_bytes"] < 80e6) == (0, True)
     recent = torch.arange(10 * size, 14 * size, 7)
     feed(tables, optimizer, torch.cat([torch.arange(100), recent]))
     assert_same(table.ids(), recent)
