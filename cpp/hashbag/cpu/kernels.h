@@ -10,11 +10,12 @@
 
 namespace hashbag {
 
-/// Rows of `width` values each, with no gap between them.
+/// Rows of `width` values each.
 struct MatrixView {
   void* data;
   uint32_t width;
   Format format;
+  size_t pitch;  ///< Row r begins `r * pitch` values in.
 };
 
 /// Some consecutive bags of one feature, with their rows already found.
@@ -74,7 +75,7 @@ struct Kernels {
 
   /// Sums each row's gradient and at once applies the optimizer to the row and its state. It skips kNoRow.
   void (*update)(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients,
-                 MatrixView table, float* state);
+                 MatrixView table, MatrixView state);
 
   /// The squared norm of the rows' summed gradients, times `scale`. Those of kNoRow count if `with_absent`.
   double (*squared_norm)(const RowRange& range, float scale, bool with_absent);

@@ -28,7 +28,7 @@ class Matrix {
   void gather(std::span<const Row> rows, std::byte* out) const;
 
   std::byte* operator[](Row row) const { return bytes_.data() + row * row_bytes(); }
-  MatrixView view() const { return {bytes_.data(), width_, format_}; }
+  MatrixView view() const { return {bytes_.data(), width_, format_, width_}; }
   uint32_t width() const { return width_; }
   Format format() const { return format_; }
   size_t rows() const { return rows_; }

@@ -42,7 +42,7 @@ void Updates::run(std::span<const Plan::Task* const> tasks, size_t work) const n
     const Target& target = targets_[task.table];
     Table& table = store_->table(task.table);
     kernels().update(task.rows, algorithm_, target.coefficients, table.weights().view(),
-                     static_cast<float*>(target.state->view().data));
+                     target.state->view());
     table.note_updated(task.rows);
   });
 }

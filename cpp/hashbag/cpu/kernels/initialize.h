@@ -17,7 +17,7 @@ inline void initialize(const InitialValues& values, const Id* ids, const Row* ro
     const Shape<0, false> shape{table.width};
     for (size_t i = 0; i < count; ++i) {
       const uint64_t key = initial.row_key(ids[i]);
-      auto* row = static_cast<typename F::Value*>(table.data) + rows[i] * shape.dim();
+      auto* row = static_cast<typename F::Value*>(table.data) + rows[i] * table.pitch;
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
         store_nearest<F>(part, row, initial_part(initial, key, part));
       });
@@ -30,7 +30,7 @@ inline void scatter(const float* values, const size_t* positions, const Row* row
   formats::visit(to.format, [&]<typename F>(F /*format*/) {
     const Shape<0, false> shape{to.width};
     const auto row_of = [&](size_t k) HASHBAG_INLINE_LAMBDA {
-      return static_cast<typename F::Value*>(to.data) + rows[positions[k]] * shape.dim();
+      return static_cast<typename F::Value*>(to.data) + rows[positions[k]] * to.pitch;
     };
     for (size_t k = 0; k < count; ++k) {
       shape.prefetch(row_of(least<size_t>(k + shape.lookahead(), count - 1)), shape.dim());

@@ -50,15 +50,17 @@ HASHBAG_SHARED float sum_squares(S shape, const typename S::Values& values) {
 }
 
 template <typename Rule, typename F, typename S>
-__attribute__((noinline)) void update_rows(S shape, const RowRange range, const Coefficients c, void* rows,
-                                           float* states) {
-  auto* const table = static_cast<typename F::Value*>(rows);
+__attribute__((noinline)) void update_rows(S shape, const RowRange range, const Coefficients c,
+                                           const MatrixView rows, const MatrixView state_rows) {
+  auto* const table = static_cast<typename F::Value*>(rows.data);
+  auto* const states = static_cast<float*>(state_rows.data);
   const size_t dim = shape.dim();
   const size_t width = rules::state_width(Rule{}, static_cast<uint32_t>(dim));
   const float per_column = 1.0F / static_cast<float>(dim);
   const auto prefetch = [&](uint32_t r) HASHBAG_INLINE_LAMBDA {
-    S::prefetch(table + range.rows[r] * dim, dim);
-    if constexpr (Rule::kPerValue + Rule::kPerRow > 0) S::prefetch(states + range.rows[r] * width, width);
+    S::prefetch(table + range.rows[r] * rows.pitch, dim);
+    if constexpr (Rule::kPerValue + Rule::kPerRow > 0)
+      S::prefetch(states + range.rows[r] * state_rows.pitch, width);
   };
   for (uint32_t r = 0; r < least(shape.lookahead(), range.count); ++r) prefetch(r);
 
@@ -68,9 +70,9 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
     if (range.rows[r] == kNoRow) continue;
     sum_terms(shape, range, r, c.gradient_scale, gradient);
 
-    auto* row = table + range.rows[r] * dim;
+    auto* row = table + range.rows[r] * rows.pitch;
     RowWriter<F> writer(row, c.rounding_key, range.ids + r);
-    float* state = states + range.rows[r] * width;
+    float* state = states + range.rows[r] * state_rows.pitch;
     float factor = 0.0F;
     if constexpr (Rule::kPerRow > 0) {
       factor =
@@ -88,10 +90,10 @@ __attribute__((noinline)) void update_rows(S shape, const RowRange range, const 
 }
 
 inline void update(const RowRange& range, Algorithm algorithm, const Coefficients& coefficients,
-                   MatrixView table, float* state) {
+                   MatrixView table, MatrixView state) {
   rules::visit(algorithm, [&](auto rule) {
     with_rows(table.format, range.dim, [&]<typename F>(F /*format*/, auto shape) {
-      update_rows<decltype(rule), F>(shape, range, coefficients, table.data, state);
+      update_rows<decltype(rule), F>(shape, range, coefficients, table, state);
     });
   });
 }
