@@ -5,6 +5,11 @@ import torch  # noqa: F401
 
 from hashbag import optim
 from hashbag._engine import TableFullError, simd, simd_variants
+from hashbag.checkpoint.compact import compact
+from hashbag.checkpoint.contents import inspect, load_tables
+from hashbag.checkpoint.errors import CheckpointError
+from hashbag.checkpoint.load import load
+from hashbag.checkpoint.save import save
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from hashbag.pipeline.prefetch import prefetch
 from hashbag.ranks.distribute import dismiss, distribute
@@ -16,6 +21,7 @@ from hashbag.tables.handle import Table
 from hashbag.tables.modules import EmbeddingBagCollection, EmbeddingCollection
 
 __all__ = [
+    "CheckpointError",
     "DataType",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
@@ -27,10 +33,15 @@ __all__ = [
     "PoolingType",
     "Table",
     "TableFullError",
+    "compact",
     "dismiss",
     "distribute",
+    "inspect",
+    "load",
+    "load_tables",
     "optim",
     "prefetch",
+    "save",
     "serve",
     "simd",
     "simd_variants",

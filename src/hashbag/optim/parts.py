@@ -1,5 +1,6 @@
 """An optimizer's native side: its state and its step, for local or for sharded tables."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 Selection = list[tuple[TableGroup, list[int]]]
 """Tables by collection. A position counts through all of them."""
+_numbers = itertools.count(1)
 
 
 class LocalParts:
@@ -25,6 +27,14 @@ class LocalParts:
         self._places = [
             (p, i) for p, count in zip(self._parts, self._counts, strict=True) for i in range(count)
         ]
+        self._number = next(_numbers)
+
+    def number(self) -> int:
+        """No other optimizer's state has the same."""
+        return self._number
+
+    def native(self, position: int) -> tuple[_engine.Optimizer, int]:
+        return self._places[position]
 
     def step(self, groups: list[dict[str, Any]], count: int, scale: float) -> bool:
         """Returns whether there was any gradient."""
@@ -61,7 +71,7 @@ class ShardedParts:
         self._number: int | None = None
 
     def step(self, groups: list[dict[str, Any]], count: int, scale: float) -> bool:
-        return self._world.step(self._opened(), groups, count, scale)
+        return self._world.step(self.number(), groups, count, scale)
 
     def overflowed(self) -> bool:
         """On this rank."""
@@ -72,7 +82,7 @@ class ShardedParts:
 
     def read_state(self, position: int, ids: Tensor) -> Tensor:
         table = self._tables[position]
-        return rows.fetch(self._world, table, ids, "read_state", number=self._opened(), position=position)
+        return rows.fetch(self._world, table, ids, "read_state", number=self.number(), position=position)
 
     def write_state(self, contents: Sequence[tuple[Tensor, Tensor]]) -> None:
         with self._world.checking():
@@ -81,9 +91,10 @@ class ShardedParts:
             ]
         for table, (ids, _) in zip(self._tables, plain, strict=True):
             rows.check_room(self._world, table, ids)
-        rows.scatter(self._world, self._tables, plain, "write_state", number=self._opened())
+        rows.scatter(self._world, self._tables, plain, "write_state", number=self.number())
 
-    def _opened(self) -> int:
+    def number(self) -> int:
+        """The same on all ranks. The first call is a collective."""
         if self._number is None:
             self._number = self._world.open_optimizer(self, self._own, self._algorithm, self._tables)
         return self._number

@@ -19,6 +19,9 @@ class StateLayout(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return self.per_value + self.per_row
 
+    def width(self, dim: int) -> int:
+        return len(self.per_value) * dim + len(self.per_row)
+
     def split(self, matrix: Tensor, dim: int) -> dict[str, Tensor]:
         wide = len(self.per_value) * dim
         parts = [matrix[:, at : at + dim] for at in range(0, wide, dim)] + list(matrix[:, wide:].unbind(1))

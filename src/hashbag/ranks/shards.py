@@ -1,6 +1,7 @@
 """This rank's shards of a model's tables, and what trainers may ask of them besides lookups and steps."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hashbag import _engine
+from hashbag.checkpoint import shard
+from hashbag.ranks.errand import Errand
 from hashbag.ranks.job import Job
 from hashbag.ranks.link import Traffic
 from hashbag.tables.arrays import floats, from_dlpack, integers
@@ -26,7 +29,7 @@ class ShardOptimizer:
 class Shards:
     """A method that trainers call takes what each of them sent here, and returns an answer for each."""
 
-    WRITERS: ClassVar = {"write", "erase", "assign", "write_state"}
+    WRITERS: ClassVar = {"write", "erase", "assign", "write_state", "writing_errand"}
 
     def __init__(
         self, job: Job, specs: Sequence[TableSpec], seeds: Sequence[int], bucketing: _engine.Bucketing
@@ -42,6 +45,8 @@ class Shards:
         self.optimizers: dict[int, ShardOptimizer] = {}
         # On a memory rank, the algorithms that `serve` was given for each table.
         self.served: dict[int, set[str]] | None = None
+        self.running: Errand | None = None
+        self._bucketing = bucketing.name.lower()
 
     def owners(self, table: int) -> range:
         return range(*self.store.owners(table))
@@ -63,9 +68,9 @@ class Shards:
             return asked
         for table in tables:
             if self.rank in self.owners(table) and algorithm not in self.served.get(table, ()):
-                given = " and ".join(map(_title, sorted(self.served.get(table, ())))) or "no optimizer"
+                given = " and ".join(map(title, sorted(self.served.get(table, ())))) or "no optimizer"
                 raise RuntimeError(
-                    f'the trainers train table "{self.specs[table].name}" with {_title(algorithm)}, '
+                    f'the trainers train table "{self.specs[table].name}" with {title(algorithm)}, '
                     f"but serve was given {given} for it"
                 )
         self.optimizers[number] = self.new_optimizer(_engine.Algorithm[algorithm], tables)
@@ -109,6 +114,32 @@ class Shards:
         ]
         return [{"tables": own, "traffic": dataclasses.asdict(self.traffic)}] * len(asked)
 
+    def errand(self, asked: list[str | None], seconds: float) -> list[str | None]:
+        """Starts the checkpoint step that one trainer may have sent, and waits a while for the running one.
+
+        Its outcome is given once; None means that it is still at work.
+        """
+        if request := next(filter(None, asked), None):
+            self.running = Errand(lambda: self._checkpoint_step(*json.loads(request)))
+        outcome = self.running.wait(seconds) if self.running else Errand.NOTHING
+        if outcome is not None:
+            self.running = None
+        return [outcome] * len(asked)
+
+    writing_errand = errand
+
+    def _checkpoint_step(self, step: str, wishes: list[Any], path: str | None, common: dict[str, Any]) -> Any:
+        own = []
+        for table, addresses, order in wishes:
+            if self.rank in (owners := self.owners(table)):
+                states = [(self.optimizers[number].native, position) for number, position in addresses]
+                label = (
+                    f"{self._bucketing} {owners.index(self.rank)}/{len(owners)}" if len(owners) > 1 else None
+                )
+                own.append(shard.Shard(self.store, table, self.specs[table], states, label, order))
+        place = {} if path is None else {"path": path, "rank": self.rank}
+        return shard.STEPS[step](own, **place, **common) if own else []
+
     def relay(self, asked: list[Any]) -> list[Any]:
         """Gives every trainer what the first one that has something sent."""
         return [next((message for message in asked if message is not None), None)] * len(asked)
@@ -120,5 +151,5 @@ def _contents(asked: list[Any]) -> tuple[list[Any], list[Any]]:
     return [integers(ids, "ids") for ids, _ in pairs], [floats(rows, "rows", 2) for _, rows in pairs]
 
 
-def _title(algorithm: str) -> str:
+def title(algorithm: str) -> str:
     return algorithm if algorithm == "SGD" else algorithm.title().replace("_", "")
