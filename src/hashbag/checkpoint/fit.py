@@ -10,6 +10,8 @@ from hashbag.checkpoint.subject import State, Table
 from hashbag.checkpoint.tensors import Unpacker
 from hashbag.ranks.shards import title
 
+_NUMBERS = ("lr", "eps", "weight_decay", "initial_accumulator_value")
+
 
 class Match:
     def __init__(self, table: Table, entry: TableEntry, unpacker: Unpacker, strict: bool) -> None:
@@ -58,7 +60,7 @@ class Match:
                 raise CheckpointError(
                     f"{self._name} has {field}={own}, but was saved with {field}={getattr(saved, field)}"
                 )
-        if spec.max_rows is not None and spec.evict is None and self.entry.rows > spec.max_rows:
+        if spec.row_limit is not None and self.entry.rows > spec.row_limit:
             raise CheckpointError(
                 f"{self._name} has max_rows={spec.max_rows}, but was saved with {self.entry.rows} rows"
             )
@@ -78,15 +80,11 @@ class Match:
 
 
 def _is_group(group: Any, state: State, name: str) -> bool:
+    if type(group) is not dict or group.get("table") != name or "params" in group:
+        return False
     try:
-        numbers = [group[key] for key in ("lr", "eps", "weight_decay") if key in state.group]
-        if "betas" in state.group:
-            numbers += [group["betas"][0], group["betas"][1]]
-        return (
-            type(group) is dict
-            and group["table"] == name
-            and "params" not in group
-            and not any(map(math.isnan, numbers))
-        )
-    except (TypeError, LookupError, ValueError, OverflowError):
+        numbers = [group[key] for key in _NUMBERS if key in state.group]
+        numbers += [group["betas"][0], group["betas"][1]] if "betas" in state.group else []
+        return not any(map(math.isnan, numbers))
+    except (TypeError, LookupError, ValueError, OverflowError, RuntimeError):
         return False

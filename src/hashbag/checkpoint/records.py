@@ -55,7 +55,7 @@ class Config:
 
     @classmethod
     def of(cls, spec: TableSpec) -> "Config":
-        values = spec._asdict() | {
+        values: dict[str, Any] = spec._asdict() | {
             "feature_names": list(spec.features),
             "pooling": "mean" if spec.mean else "sum",
             "placement": "remote" if spec.remote else "host",

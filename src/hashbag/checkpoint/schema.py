@@ -18,7 +18,7 @@ def build(kind: type[T], data: Any, where: str = "") -> T:
     return built
 
 
-def fields_of(record: Any) -> dict[str, Any]:
+def fields_of(record: object) -> dict[str, Any]:
     """The `default` with which `json.dumps` writes dataclasses."""
     return vars(record)
 

@@ -91,12 +91,16 @@ def read(shards: list[Shard], path: str, rank: int) -> list[int]:
 
 def clear(shards: list[Shard]) -> list[None]:
     """An order is a seed."""
-    return [shard.store.reset(shard.table, shard.order, 0) for shard in shards]
+    for shard in shards:
+        shard.store.reset(shard.table, shard.order, 0)
+    return [None] * len(shards)
 
 
 def mark(shards: list[Shard]) -> list[None]:
     """An order is a token."""
-    return [shard.store.mark_saved(shard.table, shard.order) for shard in shards]
+    for shard in shards:
+        shard.store.mark_saved(shard.table, shard.order)
+    return [None] * len(shards)
 
 
 STEPS: dict[str, Callable[..., list[Any]]] = {s.__name__: s for s in (survey, write, read, clear, mark)}
