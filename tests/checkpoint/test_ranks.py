@@ -1,6 +1,8 @@
 """Checkpoints of sharded tables."""
 
 import errno
+import os
+import signal
 import time
 
 import pytest
@@ -192,3 +194,26 @@ def test_a_rank_may_work_for_longer_than_the_groups_timeout(tmp_path):
     with Pool(3, tmp_path, group_timeout=2) as pool:
         expected = pool.run(play, slowly, Job(3, 1), {"path": tmp_path / "saved"})[0][2]
     assert_same(loaded(Job(1), tmp_path / "saved"), expected)
+
+
+def one_dies(job, path):
+    model, optimizers = start(job)
+    job.train(model, optimizers, job.batches(2))
+    hb.save(path, model, optimizers)
+    expected, write = seen(model, optimizers), parts.write
+    job.train(model, optimizers, job.batches(1))
+    if job.last:
+        parts.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError, match="another rank has ended"):
+        hb.save(path, model, optimizers)
+    return expected
+
+
+def test_a_rank_that_is_killed_leaves_the_old_checkpoint_and_a_note_for_the_next_save(tmp_path):
+    path = tmp_path / "saved"
+    with Pool(2, tmp_path, may_die=True) as pool:
+        expected = pool.run(play, one_dies, Job(2), {"path": path})[0][2]
+    assert ".hashbag-saving" in strays(path)
+    assert_same(loaded(Job(1), path), expected)
+    train_and_save(Job(1), path, load=False)
+    assert not strays(path)

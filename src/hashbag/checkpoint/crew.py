@@ -20,6 +20,8 @@ Orders = Sequence[tuple[Table, Any]]
 
 class Alone:
     leads = True
+    busy = False
+    """Whether a step broke off, so that some rank may still be at it."""
 
     def checking(self) -> contextlib.AbstractContextManager[None]:
         """For short work on the caller's thread."""
@@ -94,10 +96,12 @@ class Together(Alone):
     def _await(self, method: str, own: list[Any] | None) -> list[Any]:
         """Returns only once all ranks have finished, even if one has failed."""
         outcomes: list[str | None] = [None] * self._world.job.size
+        self.busy = True
         while None in outcomes:
             answers = self._world.call(method, own, seconds=self._patience)
             outcomes = [old or new for old, new in zip(outcomes, answers, strict=True)]
             own = None
+        self.busy = False
         return [result_of(outcome or "", rank) for rank, outcome in enumerate(outcomes)]
 
 

@@ -50,13 +50,13 @@ class Saving:
         sync(self.folder)  # the parts' names
         manifest.write(self.folder, contents)
 
-    def end(self) -> None:
-        """Whatever it cannot remove is left to the next save."""
+    def end(self, stragglers: bool = False) -> None:
+        """What it cannot remove, or what `stragglers` may yet write, is left to the next save."""
         if self._journal is None:
             return
         try:
             with contextlib.suppress(OSError, CheckpointError):
-                if self._sweep():
+                if self._sweep() and not stragglers:
                     (self.folder / JOURNAL).unlink()
         finally:
             journal, self._journal = self._journal, None

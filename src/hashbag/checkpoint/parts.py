@@ -10,7 +10,6 @@ import math
 import os
 import re
 import stat
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +20,11 @@ from torch import Tensor
 
 from hashbag.checkpoint.errors import CheckpointError
 from hashbag.checkpoint.records import Part, Piece
+
+try:  # the same checksum, nearly four times as fast
+    from zlib_ng.zlib_ng import crc32
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment, unused-ignore]
 
 Bytes = NDArray[np.uint8]
 
@@ -55,14 +59,14 @@ def describe(tensors: dict[str, Tensor]) -> list[Piece]:
 def write(path: Path, tensors: dict[str, Tensor], rows: int, shard: str | None) -> Part:
     """The tensors are contiguous, not empty, and in order of falling alignment."""
     header = _header(describe(tensors))
-    crc = zlib.crc32(header)
+    crc = crc32(header)
     try:
         with path.open("xb") as file:
             file.write(header)
             for tensor in tensors.values():
                 content = tensor.view(-1).view(torch.uint8).numpy().data
                 for at in range(0, len(content), _SLICE):
-                    crc = zlib.crc32(content[at : at + _SLICE], crc)
+                    crc = crc32(content[at : at + _SLICE], crc)
                     file.write(content[at : at + _SLICE])
             file.flush()
             os.fsync(file.fileno())
@@ -81,7 +85,7 @@ def read(folder: Path, part: Part, pieces: Sequence[Piece], memory: Bytes) -> di
         with open_plain(path) as file:
             _check_size(path, part, size_of(file))
             while count := file.readinto(content[at : at + _SLICE]):
-                crc = zlib.crc32(content[at : at + count], crc)
+                crc = crc32(content[at : at + count], crc)
                 at += count
     except FileNotFoundError:
         raise _missing(path) from None

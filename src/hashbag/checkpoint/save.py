@@ -97,7 +97,7 @@ class _Save:
             crew.lead(type(None), lambda: self._commit(written, deltas))
             crew.owners("mark", [(table, table.token(start.prefix)) for table in self._tables])
         finally:
-            self._saving.end()
+            self._saving.end(stragglers=crew.busy)
 
     def _entry(self, table: Table) -> TableEntry:
         name = table.spec.name

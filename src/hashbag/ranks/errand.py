@@ -22,7 +22,7 @@ class Errand:
 
     def __init__(self, task: Callable[[], Any]) -> None:
         self._outcome: str | None = None
-        self._thread = threading.Thread(target=self._run, args=(task,), name="hashbag-errand", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(task,), name="hashbag-errand")
         self._thread.start()
 
     def wait(self, seconds: float | None = None) -> str | None:
