@@ -1,15 +1,12 @@
-"""Kills a saving process at random moments, and prints how often the old and the new checkpoint was left."""
+"""Kills a saving process at random moments, and counts how often the old and the new checkpoint was left."""
 
 import collections
 import itertools
-import json
 import os
 import random
 import signal
-import sys
 import time
 import traceback
-from pathlib import Path
 
 import torch
 
@@ -57,7 +54,8 @@ def save_forever(path, tables, version, kind, pipe):
         os._exit(1)
 
 
-def main(path, kills):
+def kill_saves(path, kills):
+    """For a process of its own, which it forks."""
     torch.set_num_threads(1)  # OpenMP does not survive a fork
     streams.PART_BYTES = 2048
     choose, tables, outcomes = random.Random(0), make(), collections.Counter()
@@ -83,8 +81,4 @@ def main(path, kills):
         outcomes["most strays"] = max(outcomes["most strays"], len(strays(path)))
         delay *= 1.05 if begun == 1 else 0.85  # so that the moments span a save on any machine
     hb.save(path, tables, None, incremental=True, extra=version)
-    print(json.dumps({**outcomes, "strays": sorted(strays(path))}))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    return outcomes

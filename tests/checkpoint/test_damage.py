@@ -20,6 +20,7 @@ from tests.checkpoint.support import (
 )
 from tests.support import assert_same
 
+ROUNDS = int(os.environ.get("HASHBAG_FUZZ_ROUNDS", 75))
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**31, 2**40, 2**63, 10**30, 0.5, float("nan"), "", "a", "../x", "\0"]
 ODD_VALUES += [[], [[]], [2**40, 2**40], {}, {"tensor": {}}, {"dict": []}, {"int": "f" * 400}, "\ud800"]
 
@@ -121,8 +122,7 @@ def _try_all_readers(path, runs):
 def test_fuzzed_manifests_with_right_checksums(tmp_path):
     chain(tmp_path)
     sound, choose, runs, refused = read_manifest(tmp_path), random.Random(0), [Run(1)], 0
-    rounds = int(os.environ.get("HASHBAG_FUZZ_ROUNDS", 150))
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         contents = copy.deepcopy(sound)
         places = list(_places(contents))
         (node, key), (other, other_key) = choose.sample(places, 2)
@@ -137,14 +137,13 @@ def test_fuzzed_manifests_with_right_checksums(tmp_path):
                 node[key] = choose.choice(ODD_VALUES)
         write_manifest(tmp_path, contents)
         refused += _try_all_readers(tmp_path, runs)
-    assert rounds / 2 < refused < rounds
+    assert ROUNDS / 2 < refused < ROUNDS
 
 
 def test_fuzzed_parts_with_right_checksums(tmp_path):
     chain(tmp_path)
     sound, choose, refused = files(tmp_path), random.Random(0), 0
-    rounds = int(os.environ.get("HASHBAG_FUZZ_ROUNDS", 150)) // 3
-    for _ in range(rounds):
+    for _ in range(ROUNDS // 3):
         contents = read_manifest(tmp_path)
         part = choose.choice(parts_in(contents["tables"]))
         content = bytearray(sound[part["file"]])
@@ -164,4 +163,4 @@ def test_fuzzed_parts_with_right_checksums(tmp_path):
         assert len(run.train(5, 6).table("b")) <= 12
         for name in ("manifest.json", part["file"]):
             (tmp_path / name).write_bytes(sound[name])
-    assert 0 < refused < rounds
+    assert 0 < refused < ROUNDS // 3

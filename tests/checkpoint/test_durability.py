@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import json
 import os
 import resource
 import shutil
@@ -16,17 +15,17 @@ import hashbag as hb
 from hashbag.checkpoint import manifest, streams
 from tests.checkpoint import killing
 from tests.checkpoint.support import Run, assert_same_future, chain, files, strays
-from tests.support import assert_same, run_python
+from tests.ranks.pool import Pool
+from tests.support import assert_same
 
 
 def test_200_kills_always_leave_a_whole_checkpoint(tmp_path):
-    result = run_python("-m", "tests.checkpoint.killing", str(tmp_path), "200")
-    assert result.returncode == 0, result.stderr
-    outcomes = json.loads(result.stdout)
+    with Pool(1, tmp_path) as pool:
+        (outcomes,) = pool.run(killing.kill_saves, tmp_path / "saved", 200)
     assert outcomes["old"] + outcomes["new"] == 200
     assert min(outcomes["old"], outcomes["new"]) > 0
     assert 0 < outcomes["most strays"] < 60
-    assert outcomes["strays"] == []
+    assert not strays(tmp_path / "saved")
 
 
 def _saved_window(path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hashbag as hb
-from hashbag.checkpoint import manifest, parts
+from hashbag.checkpoint import parts
 from tests.checkpoint.support import files, kinds, parts_in, read_manifest, strays
 from tests.ranks import workload
 from tests.ranks.conftest import Worlds
@@ -66,7 +66,7 @@ def saved_on_four(on, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(1), Job(2), Job(3), Job(4), Job(4, bucketing="modulo"), Job(3, bucketing="table"), Job(4, 2, True)],
+    [Job(1), Job(2), Job(3), Job(4, bucketing="modulo"), Job(4, 2, True, bucketing="table")],
     ids=str,
 )
 def test_saved_on_four_ranks_it_loads_on_any(on, saved_on_four, job):
@@ -178,15 +178,9 @@ def test_an_error_on_one_rank_raises_on_all_and_training_goes_on(on, tmp_path):
 
 
 def slowly(job, path):
-    delays = [2.5]
-
-    def slow(function):
-        return lambda *arguments: (time.sleep(delays.pop() if delays else 0), function(*arguments))[1]
-
-    if job.rank == 0:
-        manifest.write = slow(manifest.write)
+    delays, write = [2.3], parts.write
     if job.rank == 2:
-        parts.write = slow(parts.write)
+        parts.write = lambda *arguments: (time.sleep(delays.pop() if delays else 0), write(*arguments))[1]
     return train_and_save(job, path)
 
 

@@ -7,6 +7,7 @@ import torch
 
 import hashbag as hb
 from tests.checkpoint.support import Run, assert_same_future, chain
+from tests.ranks.pool import Pool
 from tests.support import (
     EXTREME_IDS,
     OPTIMIZERS,
@@ -18,7 +19,6 @@ from tests.support import (
     one_table,
     randn,
     random_batch,
-    run_python,
     snapshot,
     train,
     two_tables,
@@ -33,15 +33,15 @@ def test_five_steps_a_load_and_five_more_equal_ten(tmp_path, optimizer, used):
     assert_same_future(resumed, Run(0, optimizer).train(*range(10)))
 
 
+def _resume(path):
+    Run(1).load(path).train(*range(5, 10)).save(path, incremental=True)
+
+
 def test_a_new_process_resumes_to_the_same_bits(tmp_path):
-    Run().train(*range(5)).save(tmp_path)
-    script = (
-        "import sys; from tests.checkpoint.support import Run;"
-        "Run(1).load(sys.argv[1]).train(*range(5, 10)).save(sys.argv[1], incremental=True)"
-    )
-    result = run_python("-c", script, str(tmp_path))
-    assert result.returncode == 0, result.stderr
-    assert_same_future(Run(2).load(tmp_path), Run().train(*range(10)))
+    Run().train(*range(5)).save(tmp_path / "saved")
+    with Pool(1, tmp_path) as pool:
+        pool.run(_resume, tmp_path / "saved")
+    assert_same_future(Run(2).load(tmp_path / "saved"), Run().train(*range(10)))
 
 
 @pytest.mark.parametrize("row_ids", [[], EXTREME_IDS, range(300)], ids=["empty", "extreme", "many parts"])
