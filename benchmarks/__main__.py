@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import hashbag as hb
-from benchmarks import memory, pipeline, ranks, report, speed, traffic, turnover
+from benchmarks import memory, pipeline, ranks, report, serving, speed, traffic, turnover
 from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, STREAM, UNIFORM, WORKLOADS, Workload
 
 Measure = Callable[..., Iterator[speed.Result]]
@@ -35,6 +35,7 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "prefetch": (pipeline.prefetch, WORKLOADS),
     "near-memory": (pipeline.near_memory, (UNIFORM,)),
     "world": (ranks.world, (CRITEO,)),
+    "serving": (serving.lookups, serving.MODELS),
 }
 
 
@@ -55,7 +56,9 @@ def _machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
-    parser.add_argument("--workloads", nargs="+", choices=[w.name for w in WORKLOADS + ONE_TABLE])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=[w.name for w in WORKLOADS + ONE_TABLE + serving.MODELS]
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the step section's chart to this PNG file")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

@@ -5,7 +5,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_engine NB_SUPPRESS_WARNINGS engine.cpp exchange.cpp lookups.cpp optimizers.cpp tables.cpp
-  transfer.cpp)
+  serving.cpp transfer.cpp)
 nanobind_add_module(_features NB_SUPPRESS_WARNINGS features.cpp)
 foreach(module _engine _features)
   target_link_libraries(${module} PRIVATE hashbag)

@@ -51,4 +51,5 @@ NB_MODULE(_engine, m) {
   bind_optimizers(m, store);
   bind_transfer(store);
   bind_exchange(m, store);
+  bind_serving(m);
 }

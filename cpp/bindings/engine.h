@@ -99,5 +99,6 @@ void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_transfer(nb::class_<SharedStore>& store);
 void bind_exchange(nb::module_& m, nb::class_<SharedStore>& store);
+void bind_serving(nb::module_& m);
 
 }  // namespace hashbag::python

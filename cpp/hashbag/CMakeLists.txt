@@ -17,6 +17,7 @@ target_include_directories(hashbag PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 add_subdirectory(exchange)
 add_subdirectory(features)
+add_subdirectory(serving)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

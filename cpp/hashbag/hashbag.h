@@ -6,6 +6,8 @@
 #include "hashbag/cpu/simd.h"
 #include "hashbag/exchange/client.h"
 #include "hashbag/exchange/owner.h"
+#include "hashbag/serving/file.h"
+#include "hashbag/serving/writer.h"
 #include "hashbag/store/assignment.h"
 #include "hashbag/store/step.h"
 #include "hashbag/store/store.h"

@@ -4,13 +4,14 @@
 import torch  # noqa: F401
 
 from hashbag import optim
-from hashbag._engine import TableFullError, simd, simd_variants
+from hashbag._engine import ServingFileError, TableFullError, simd, simd_variants
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from hashbag.pipeline.prefetch import prefetch
 from hashbag.ranks.distribute import dismiss, distribute
 from hashbag.ranks.job import trainer_group
 from hashbag.ranks.serve import serve
 from hashbag.ranks.stats import stats
+from hashbag.serving import export, load_vectors, open
 from hashbag.tables.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from hashbag.tables.handle import Table
 from hashbag.tables.modules import EmbeddingBagCollection, EmbeddingCollection
@@ -25,10 +26,14 @@ __all__ = [
     "KeyedJaggedTensor",
     "KeyedTensor",
     "PoolingType",
+    "ServingFileError",
     "Table",
     "TableFullError",
     "dismiss",
     "distribute",
+    "export",
+    "load_vectors",
+    "open",
     "optim",
     "prefetch",
     "serve",

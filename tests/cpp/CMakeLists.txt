@@ -19,3 +19,7 @@ endforeach()
 add_executable(hashbag_example ${PROJECT_SOURCE_DIR}/examples/cpp/train.cpp)
 target_link_libraries(hashbag_example PRIVATE hashbag)
 add_test(NAME hashbag_example COMMAND hashbag_example)
+
+add_executable(hashbag_serving_example ${PROJECT_SOURCE_DIR}/examples/cpp/serve.cpp)
+target_link_libraries(hashbag_serving_example PRIVATE hashbag)
+add_test(NAME hashbag_serving_example COMMAND hashbag_serving_example)

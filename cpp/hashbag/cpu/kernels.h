@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hashbag/core/formats.h"
+#include "hashbag/core/frozen.h"
 #include "hashbag/core/index_view.h"
 #include "hashbag/core/initial.h"
 #include "hashbag/core/rules.h"
@@ -78,6 +79,9 @@ struct Kernels {
 
   /// The squared norm of the rows' summed gradients, times `scale`. Those of kNoRow count if `with_absent`.
   double (*squared_norm)(const RowRange& range, float scale, bool with_absent);
+
+  /// Finds rows in a frozen table, and writes bag b's pooled vector to `out + b * stride`.
+  void (*pool_frozen)(const FrozenRows& table, const FrozenBags& range, float* out, size_t stride);
 };
 
 /// The variant in use: the one that HASHBAG_SIMD names, or else the widest that this CPU runs.

@@ -15,7 +15,7 @@ size_t cost(const Output& output) {
 
 }  // namespace
 
-Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_keys, uint32_t first_table)
+Wiring::Wiring(Configs tables, std::vector<std::string> batch_keys, uint32_t first_table)
     : keys(std::move(batch_keys)) {
   constexpr uint32_t kTwice = UINT32_MAX;
   std::unordered_map<std::string_view, uint32_t> positions;
@@ -23,7 +23,7 @@ Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_key
     if (const auto [at, is_new] = positions.emplace(keys[k], k); !is_new) at->second = kTwice;
   }
   for (uint32_t t = 0; t < tables.size(); ++t) {
-    const TableConfig& config = tables[t].config();
+    const TableConfig& config = tables[t];
     for (const std::string& feature : config.features) {
       const auto at = positions.find(feature);
       if (at == positions.end()) {
@@ -36,20 +36,20 @@ Wiring::Wiring(std::span<const Table> tables, std::vector<std::string> batch_key
   }
 }
 
-Layout::Layout(std::span<const Table> tables, const Wiring& wiring, const Batch& batch, bool pooled)
+Layout::Layout(Configs tables, const Wiring& wiring, const Batch& batch, bool pooled)
     : shape_(std::in_place, batch, wiring.keys), pooled_(pooled), batch_ids_(batch.ids.size()) {
   outputs_.reserve(wiring.wires.size());
   for (const Wiring::Wire& wire : wiring.wires) {
-    const Table& table = tables[wire.table];
+    const TableConfig& table = tables[wire.table];
     const BatchShape::Key& key = shape_->key(wire.key);
     outputs_.push_back({
         .table = wire.table,
-        .dim = table.dim(),
+        .dim = static_cast<uint32_t>(table.dim),
         .bag_count = pooled ? samples() : key.ids,
         .id_count = key.ids,
         .bags = pooled ? key.bags : Bags{},
-        .mean = table.config().pooling == Pooling::kMean,
-        .format = table.config().format,
+        .mean = table.pooling == Pooling::kMean,
+        .format = table.format,
         .first_id = key.first_id,
         .ids = batch.ids.data() + key.first_id,
         .weights = pooled && batch.weights ? batch.weights->data() + key.first_id : nullptr,

@@ -14,6 +14,23 @@
 
 namespace hashbag {
 
+/// The configurations of some tables, which may be a store's or stand alone.
+class Configs {
+ public:
+  Configs(std::span<const Table> tables) : tables_(tables) {}
+  Configs(const std::vector<Table>& tables) : tables_(tables) {}
+  Configs(const std::vector<TableConfig>& configs) : configs_(configs) {}
+
+  size_t size() const { return tables_.size() + configs_.size(); }
+  const TableConfig& operator[](size_t t) const {
+    return tables_.empty() ? configs_[t] : tables_[t].config();
+  }
+
+ private:
+  std::span<const Table> tables_;
+  std::span<const TableConfig> configs_;
+};
+
 /// Which key of a batch feeds each output. There is one output for each feature of each table, in order.
 struct Wiring {
   struct Wire {
@@ -23,7 +40,7 @@ struct Wiring {
 
   /// Wires `tables`, which are a store's from number `first_table` on. Throws std::invalid_argument for a
   /// feature that `keys` lacks or holds twice.
-  Wiring(std::span<const Table> tables, std::vector<std::string> keys, uint32_t first_table = 0);
+  Wiring(Configs tables, std::vector<std::string> keys, uint32_t first_table = 0);
 
   std::vector<std::string> keys;
   std::vector<Wire> wires;
@@ -71,12 +88,12 @@ struct Tile {
   uint32_t end_bag;
 };
 
-/// Reads the tables' configurations only. Its outputs point into the batch.
+/// Its outputs point into the batch.
 class Layout {
  public:
   /// Pooled: a matrix of `samples()` rows in which the outputs lie side by side. Otherwise each id is a bag
   /// of its own, and one output follows another.
-  Layout(std::span<const Table> tables, const Wiring& wiring, const Batch& batch, bool pooled);
+  Layout(Configs tables, const Wiring& wiring, const Batch& batch, bool pooled);
 
   /// Lays the vectors of `outputs` one after another, each output from the start of a cache line.
   explicit Layout(std::vector<Output> outputs);

@@ -1,19 +1,19 @@
-"""What the pooled and the unpooled collection have in common as modules."""
+"""What the pooled and the unpooled collection have in common as trainable modules."""
 
 import collections
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from hashbag.jagged import JaggedTensor
 from hashbag.tables import state
 from hashbag.tables.config import specify
 from hashbag.tables.group import TableGroup
 from hashbag.tables.handle import Table
+from hashbag.tables.interface import Tables, require_cpu
 from hashbag.tables.lookup import lookup
 
 if TYPE_CHECKING:
@@ -23,12 +23,12 @@ Device = torch.device | str | None
 Self = TypeVar("Self", bound="Collection")
 
 
-class Collection(torch.nn.Module):
+class Collection(Tables):
     _state_prefix: ClassVar[str]  # TorchRec's, so that its state dicts load
 
     def __init__(self, tables: Iterable[Any], device: Device, seed: int) -> None:
         super().__init__()
-        _require_cpu(torch.device(device or "cpu"))
+        require_cpu(torch.device(device or "cpu"))
         self._configs = list(tables)
         specs = [specify(config) for config in self._configs]
         if not specs:
@@ -37,26 +37,13 @@ class Collection(torch.nn.Module):
         self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel)
         if torch.device(device or "cpu").type != "meta" and not any(spec.remote for spec in specs):
             _ = self._group.store
-        self._indices = {spec.name: index for index, spec in enumerate(specs)}
-
-        readers = collections.Counter(feature for spec in specs for feature in spec.features)
-        self._names_by_table = [
-            [feature if readers[feature] == 1 else f"{feature}@{spec.name}" for feature in spec.features]
-            for spec in specs
-        ]
-        self._names = [name for names in self._names_by_table for name in names]
+        self._name_outputs(specs)
         for config, spec in zip(self._configs, specs, strict=True):
             config.feature_names = list(spec.features)  # as TorchRec does; its models read them back
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
-
     def table(self, name: str) -> Table:
         """The handle of one table."""
-        if name not in self._indices:
-            raise ValueError(f'there is no table "{name}"; the tables are {list(self._indices)}')
-        return Table(self._group, self._indices[name])
+        return Table(self._group, self._index_of(name))
 
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
         # Freezing goes by the sentinel alone, so that the enclosing model's call can undo it.
@@ -65,25 +52,8 @@ class Collection(torch.nn.Module):
             self._group.set_frozen(table, False)
         return self
 
-    def extra_repr(self) -> str:
-        return "\n".join(repr(self.table(name)) for name in self._indices)
-
-    def _unpooled(self, features: Any, with_ids: bool) -> dict[str, JaggedTensor]:
-        outputs = lookup(self._group, features, pooled=False, training=self.training, weighted=False)
-        keys = list(features.keys())
-        lengths = features.lengths() if hasattr(features, "lengths") else features.offsets().diff()
-        lengths = lengths.reshape(len(keys), len(lengths) // len(keys))
-        lengths_of = dict(zip(keys, lengths.unbind(), strict=True))
-        ids_of = (
-            dict(zip(keys, features.values().split(lengths.sum(1).tolist()), strict=True)) if with_ids else {}
-        )
-        read = (feature for spec in self._group.specs for feature in spec.features)
-        result = {}
-        for name, feature, values in zip(self._names, read, outputs, strict=True):
-            # So that compiled code which follows is not specialised to this batch's number of ids.
-            torch._dynamo.maybe_mark_dynamic(values, 0)
-            result[name] = JaggedTensor(values, weights=ids_of.get(feature), lengths=lengths_of[feature])
-        return result
+    def _lookup(self, features: Any, pooled: bool, weighted: bool) -> Sequence[Tensor]:
+        return lookup(self._group, features, pooled=pooled, training=self.training, weighted=weighted)
 
     @contextlib.contextmanager
     def _without_sentinel(self) -> Iterator[None]:
@@ -97,7 +67,7 @@ class Collection(torch.nn.Module):
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Rows and outputs are fp32 on the CPU whatever the rest of the model is converted to.
         probe = fn(torch.zeros(1, device="cpu"))
-        _require_cpu(probe.device)
+        require_cpu(probe.device)
         if probe.is_cpu and probe.is_shared():
             raise RuntimeError(
                 "hashbag's tables cannot be shared between processes: each would train its own"
@@ -154,9 +124,3 @@ def world_of(groups: Iterable[TableGroup]) -> "World | None":
             "these tables were not distributed together; call hashbag.distribute on the whole model"
         )
     return worlds.pop() if worlds else None
-
-
-def _require_cpu(device: torch.device) -> None:
-    # TorchRec programs ask for "meta" to put off allocation, which growing tables do anyway.
-    if device.type not in ("cpu", "meta"):
-        raise ValueError(f"hashbag's tables live in CPU memory and cannot be placed on {device}")

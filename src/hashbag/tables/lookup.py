@@ -28,7 +28,7 @@ def lookup(
 
     record = lookahead = None
     try:
-        batch, weights = _native(features, weighted)
+        batch, weights = native_batch(features, weighted)
         needs_rows = grad_enabled and weights is not None and weights.requires_grad
         if group.lookaheads:
             kind = Kind(tuple(features.keys()), pooled, weighted, needs_rows)
@@ -63,7 +63,7 @@ def lookup(
 
 def prepare(group: TableGroup, features: Any, kind: Kind, trains: bool) -> Prepared:
     """Does ahead of time, on any thread, the part of a lookup that no step can make stale."""
-    batch, _ = _native(features, kind.weighted)
+    batch, _ = native_batch(features, kind.weighted)
     # From a copy, since the loop's body may edit the tensors meanwhile.
     content, wiring = batch.copy(), group.wiring(list(kind.keys))
     if group.world is None:
@@ -71,7 +71,7 @@ def prepare(group: TableGroup, features: Any, kind: Kind, trains: bool) -> Prepa
     return Prepared(kind, content, group.store.route(wiring, content, kind.pooled, kind.needs_rows))
 
 
-def _native(features: Any, weighted: bool) -> tuple[_engine.Batch, Tensor | None]:
+def native_batch(features: Any, weighted: bool) -> tuple[_engine.Batch, Tensor | None]:
     if not hasattr(features, "lengths") and not hasattr(features, "offsets"):
         raise TypeError(f"a lookup takes a KeyedJaggedTensor, but got {type(features).__name__}")
     lengths, is_offsets, weights, samples = parts_of(features, weighted)

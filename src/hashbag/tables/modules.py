@@ -1,20 +1,13 @@
-"""The two collections of tables, with TorchRec's interfaces.
-
-Their lookups are hidden from `torch.compile`, which makes each one graph break that no id count guards.
-`_disable_dynamo` is `torch.compiler.disable` without the second that it adds to the import.
-"""
+"""The two collections of trainable tables."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from torch._compile import _disable_dynamo
-
-from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from hashbag.tables.collection import Collection, Device
-from hashbag.tables.lookup import lookup
+from hashbag.tables.interface import Pooled, Unpooled
 
 
-class EmbeddingBagCollection(Collection):
+class EmbeddingBagCollection(Collection, Pooled):
     """Pools each feature's bags of raw ids into one vector a sample."""
 
     _state_prefix = "embedding_bags."
@@ -24,28 +17,9 @@ class EmbeddingBagCollection(Collection):
     ) -> None:
         super().__init__(tables, device, seed)
         self._is_weighted = is_weighted
-        self._dims = [spec.dim for spec in self._group.specs for _ in spec.features]
-
-    @_disable_dynamo
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        (values,) = lookup(
-            self._group, features, pooled=True, training=self.training, weighted=self._is_weighted
-        )
-        return KeyedTensor(self._names, self._dims, values)
-
-    @_disable_dynamo
-    def unpooled(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """One vector for each id, from the same tables. Per-id weights are not applied."""
-        return self._unpooled(features, with_ids=False)
-
-    def is_weighted(self) -> bool:
-        return self._is_weighted
-
-    def embedding_bag_configs(self) -> list[Any]:
-        return self._configs
 
 
-class EmbeddingCollection(Collection):
+class EmbeddingCollection(Collection, Unpooled):
     """Looks up one vector for each raw id."""
 
     _state_prefix = "embeddings."
@@ -55,23 +29,3 @@ class EmbeddingCollection(Collection):
     ) -> None:
         super().__init__(tables, device, seed)
         self._need_indices = need_indices
-
-    @_disable_dynamo
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """With `need_indices`, each output's `weights()` are its ids."""
-        return self._unpooled(features, with_ids=self._need_indices)
-
-    def need_indices(self) -> bool:
-        return self._need_indices
-
-    def embedding_dim(self) -> int:
-        dims = sorted({spec.dim for spec in self._group.specs})
-        if len(dims) > 1:
-            raise ValueError(f"the tables have different dimensions: {dims}")
-        return dims[0]
-
-    def embedding_configs(self) -> list[Any]:
-        return self._configs
-
-    def embedding_names_by_table(self) -> list[list[str]]:
-        return self._names_by_table

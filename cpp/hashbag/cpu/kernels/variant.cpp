@@ -1,6 +1,7 @@
 // One variant's table of kernels. The build compiles this file once for each instruction set.
 #include "hashbag/cpu/kernels.h"
 #include "hashbag/cpu/kernels/find.h"
+#include "hashbag/cpu/kernels/frozen.h"
 #include "hashbag/cpu/kernels/pool.h"
 #include "hashbag/cpu/kernels/update.h"
 
@@ -18,6 +19,7 @@ const Kernels kKernels = {
     .scatter = scatter,
     .update = update,
     .squared_norm = squared_norm,
+    .pool_frozen = pool_frozen,
 };
 
 }  // namespace hashbag::HASHBAG_VARIANT
