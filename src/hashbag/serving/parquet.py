@@ -81,7 +81,7 @@ class Reader:
             (self._only,) = specs
         if not pa.types.is_integer(_plain(self._id.type)):
             raise ValueError(f'column "{self._id.name}" must hold integers, but holds {self._id.type}')
-        kind = self._vector.type
+        kind = _plain(self._vector.type)
         if not any(is_list(kind) for is_list in _LISTS) or not (
             pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
         ):
@@ -121,7 +121,7 @@ class Reader:
                 yield name, batch.filter(pc.equal(names, name))
 
     def _convert(self, spec: TableSpec, batch: pa.RecordBatch) -> tuple[Tensor, Tensor]:
-        given, vectors = batch[self._id.name].cast(_plain(self._id.type)), batch[self._vector.name]
+        given, vectors = (batch[field.name].cast(_plain(field.type)) for field in (self._id, self._vector))
         if given.null_count:
             raise ValueError(f'column "{self._id.name}" has an empty cell')
 
@@ -144,4 +144,6 @@ class Reader:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
     return kind.value_type if pa.types.is_dictionary(kind) else kind
