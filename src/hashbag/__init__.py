@@ -4,7 +4,7 @@
 import torch  # noqa: F401
 
 from hashbag import optim
-from hashbag._engine import TableFullError, simd, simd_variants
+from hashbag._engine import ServingFileError, TableFullError, simd, simd_variants
 from hashbag.checkpoint.compact import compact
 from hashbag.checkpoint.contents import inspect, load_tables
 from hashbag.checkpoint.errors import CheckpointError
@@ -16,6 +16,7 @@ from hashbag.ranks.distribute import dismiss, distribute
 from hashbag.ranks.job import trainer_group
 from hashbag.ranks.serve import serve
 from hashbag.ranks.stats import stats
+from hashbag.serving import export, load_vectors, open
 from hashbag.tables.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from hashbag.tables.handle import Table
 from hashbag.tables.modules import EmbeddingBagCollection, EmbeddingCollection
@@ -31,14 +32,18 @@ __all__ = [
     "KeyedJaggedTensor",
     "KeyedTensor",
     "PoolingType",
+    "ServingFileError",
     "Table",
     "TableFullError",
     "compact",
     "dismiss",
     "distribute",
+    "export",
     "inspect",
     "load",
     "load_tables",
+    "load_vectors",
+    "open",
     "optim",
     "prefetch",
     "save",
