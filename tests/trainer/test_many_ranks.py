@@ -9,6 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import hashbag as hb
 from hashbag.cli import app
 from hashbag.data.samples import DataError
 from hashbag.trainer import run
@@ -62,6 +63,13 @@ def test_unequal_and_empty_shares_learn_what_one_process_does(tmp_path, trainers
     assert fields["wait_seconds"] > 0
     assert 1 <= fields["shard_balance"] < 1.3
     assert outcome.stderr_by_host[0].count("Epoch 1/1") == 1
+
+
+def test_ranks_write_one_checkpoint_of_all_shards(tmp_path):
+    arguments = ["clicks.tsv", "--json", "--memory-ranks", 2, "--out", "out", "--checkpoint-every", 2]
+    fields = run_hosts(tmp_path, Host(4, arguments)).report()
+    assert hb.stats(hb.load_tables("out"))["rows"] == fields["rows"]
+    assert "--overwrite" in the_message(run_hosts(tmp_path, Host(4, arguments)))
 
 
 def test_fewer_samples_than_ranks_and_one_class_a_rank_give_the_scores_of_all_rows(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 
+from hashbag import TableFullError
 from hashbag.data.samples import DataError
 
 # How hashbag.prefetch raises one trainer's DataError on the others.
@@ -22,6 +23,8 @@ def explain(error: BaseException) -> Failure | None:
         return error
     if isinstance(error, DataError):
         return Failure(str(error))
+    if isinstance(error, TableFullError):
+        return Failure(f"{str(error).partition('. Raise')[0]}; raise --max-rows, or pass --evict")
     if isinstance(error, ValueError) and (relayed := _RELAYED.fullmatch(str(error))):
         return Failure("".join(relayed.groups()))
     # Torch has no exception type of its own for running out of host memory.

@@ -15,7 +15,8 @@ from hashbag.data.batches import Batch, batches
 from hashbag.data.samples import DataError, Schema, Source
 from hashbag.models import DLRM
 from hashbag.trainer.failure import Failure
-from hashbag.trainer.settings import Settings, TableOptimizer
+from hashbag.trainer.saving import Saver
+from hashbag.trainer.settings import Output, Settings, TableOptimizer
 from hashbag.trainer.team import Team
 
 OnProgress = Callable[[str, float], None]
@@ -55,9 +56,16 @@ class Scores:
 
 def build_model(schema: Schema, settings: Settings, team: Team) -> DLRM:
     torch.manual_seed(settings.seed)
-    configs = [hb.EmbeddingBagConfig(name=name, embedding_dim=settings.dim) for name in schema.sparse]
-    if team.memory_ranks:
-        configs = [replace(config, placement="remote") for config in configs]
+    common = hb.EmbeddingBagConfig(
+        embedding_dim=settings.dim,
+        data_type=hb.DataType[settings.dtype.name],
+        admit_after=settings.admit_after,
+        max_rows=settings.max_rows,
+        evict=settings.evict,
+        ttl_steps=settings.ttl_steps,
+        placement="remote" if team.memory_ranks else None,
+    )
+    configs = [replace(common, name=name) for name in schema.sparse]
     model = DLRM(hb.EmbeddingBagCollection(tables=configs, seed=settings.seed), len(schema.dense))
     return hb.distribute(model, team.memory_ranks) if team.size > 1 else model
 
@@ -67,12 +75,15 @@ def table_optimizer(model: DLRM, settings: Settings) -> torch.optim.Optimizer:
     return optimizer(model, lr=default_lr if settings.table_lr is None else settings.table_lr)
 
 
-def train(model: DLRM, source: Source, settings: Settings, team: Team, on_progress: OnProgress) -> Training:
+def train(
+    model: DLRM, source: Source, settings: Settings, output: Output, team: Team, on_progress: OnProgress
+) -> Training:
     optimizers = (
         table_optimizer(model, settings),
         # Adagrad's steps shrink by themselves, where a schedule would need the length of the stream.
         torch.optim.Adagrad(model.parameters(), lr=settings.dense_lr, fused=True),
     )
+    saver = Saver(output, model, optimizers, source.schema, settings)
     shuffle = np.random.default_rng(settings.seed)
     model.train()
     samples, start = 0, time.perf_counter()
@@ -88,10 +99,13 @@ def train(model: DLRM, source: Source, settings: Settings, team: Team, on_progre
             for optimizer in optimizers:
                 optimizer.zero_grad()
             samples += batch.whole_size
+            saver.after_step(epoch, samples)
             on_progress(f"Epoch {epoch}/{settings.epochs}", done)
         if samples == 0:
             raise DataError("every row was held out, which leaves none to train on; lower --eval-fraction")
-    return Training(samples // settings.epochs, samples / (time.perf_counter() - start))
+    seconds = time.perf_counter() - start
+    saver.finish(settings.epochs, samples)
+    return Training(samples // settings.epochs, samples / seconds)
 
 
 def _ahead(model: DLRM, shares: Iterator[tuple[Batch, float]], team: Team) -> Iterator[tuple[Batch, float]]:

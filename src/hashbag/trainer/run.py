@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import hashbag as hb
 from hashbag.data.batches import Split
@@ -10,7 +10,8 @@ from hashbag.data.criteo import open_criteo
 from hashbag.data.samples import Schema, Source
 from hashbag.data.synthetic import SyntheticClicks
 from hashbag.trainer.loop import OnProgress, Scores, build_model, evaluate, table_optimizer, train
-from hashbag.trainer.settings import Inputs, Settings
+from hashbag.trainer.saving import check_folder
+from hashbag.trainer.settings import Inputs, Output, Settings
 from hashbag.trainer.team import Team, require_same
 
 Display = Callable[[], AbstractContextManager[OnProgress]]
@@ -50,15 +51,18 @@ def choose_data(inputs: Inputs, seed: int) -> Data:
     return Data(*(Split(source, inputs.eval_fraction, held_out) for held_out in (False, True)))
 
 
-def prepare(inputs: Inputs, settings: Settings, team: Team) -> tuple[Data | None, Schema]:
+def prepare(inputs: Inputs, output: Output, settings: Settings, team: Team) -> tuple[Data | None, Schema]:
     """Opens the data on the trainers, and checks that all ranks were asked for the same run.
 
     A memory rank needs no files: it gets no data, and the first trainer's schema.
     """
-    options = {**asdict(settings), "optimizer": settings.optimizer.value, "memory_ranks": team.memory_ranks}
+    options = {**settings.plain(), "memory_ranks": team.memory_ranks}
     options |= {"eval_fraction": inputs.eval_fraction, "samples": inputs.samples}
+    options |= {"checkpoint_every": output.folder and output.every}
     asked = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
     data = None
+    if team.reports:
+        check_folder(output)
     if team.trains:
         data = choose_data(inputs, settings.seed)
         for role, paths in (("training", inputs.files), ("evaluation", inputs.eval_files)):
@@ -68,15 +72,15 @@ def prepare(inputs: Inputs, settings: Settings, team: Team) -> tuple[Data | None
     return data, schemas[0]
 
 
-def run(inputs: Inputs, settings: Settings, team: Team, display: Display) -> Report | None:
+def run(inputs: Inputs, output: Output, settings: Settings, team: Team, display: Display) -> Report | None:
     """Plays this rank's part. Only the rank that reports gets a report."""
-    data, schema = prepare(inputs, settings, team)
+    data, schema = prepare(inputs, output, settings, team)
     model = build_model(schema, settings, team)
     if data is None:
         hb.serve(model, table_optimizer(model, settings))
         return None
     with display() if team.reports else nullcontext(lambda name, done: None) as on_progress:
-        training = train(model, data.train, settings, team, on_progress)
+        training = train(model, data.train, settings, output, team, on_progress)
         scores = evaluate(model, data.eval, team, on_progress) if data.eval else Scores()
     stats = hb.stats(model)
     if team.memory_ranks:

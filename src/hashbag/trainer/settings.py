@@ -1,9 +1,10 @@
 """The settings of a training run, with their defaults. The command line reads them without loading torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 
 class TableOptimizer(str, Enum):
@@ -12,6 +13,25 @@ class TableOptimizer(str, Enum):
     ROWWISE_ADAGRAD = "rowwise-adagrad"
     ADAM = "adam"
     ROWWISE_ADAM = "rowwise-adam"
+
+
+class RowFormat(str, Enum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
+class Eviction(str, Enum):
+    LRU = "lru"
+    LFU = "lfu"
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path | None = None
+    every: int = 1000
+    """Steps between checkpoints."""
+    overwrite: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,3 +56,13 @@ class Settings:
     table_lr: float | None = None
     """None takes a rate that suits the optimizer."""
     seed: int = 0
+    dtype: RowFormat = RowFormat.FP32
+    admit_after: int | None = None
+    max_rows: int | None = None
+    evict: Eviction | None = None
+    ttl_steps: int | None = None
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            name: value.value if isinstance(value, Enum) else value for name, value in asdict(self).items()
+        }

@@ -105,7 +105,8 @@ class RecordStream {
 
   HASHBAG_SHARED void locate(size_t i) const {
     if (table_.keyed()) return locate_keyed(i);
-    const std::byte* record = rings_.records[i % kRing] = table_.records + table_.slot_of(ids_[i]) * table_.stride;
+    const std::byte* record = rings_.records[i % kRing] =
+        table_.records + table_.slot_of(ids_[i]) * table_.stride;
     prefetch(record);
     __builtin_prefetch(record + bytes_ - sizeof(Id) - 1);
   }
