@@ -39,7 +39,7 @@ endfunction()
 hashbag_add_variant(hashbag portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # cpu/simd.cpp checks the CPU for the same features.
-  hashbag_add_variant(hashbag avx2 8 -mavx2 -mf16c -mbmi -mbmi2)
+  hashbag_add_variant(hashbag avx2 8 -mavx2 -mf16c -mfma -mbmi -mbmi2)
   hashbag_add_variant(hashbag avx512 16 -mavx512f -mavx512dq -mavx512vl -mbmi -mbmi2)
   target_compile_definitions(hashbag PRIVATE HASHBAG_X86_VARIANTS)
 endif()

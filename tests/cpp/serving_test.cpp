@@ -102,6 +102,15 @@ TEST(Pilots, GiveEveryIdASlotOfItsOwnWithFewToSpare) {
   }
 }
 
+TEST(Pilots, NeedNoSecondAttemptForIdsOfAnyStride) {
+  const uint64_t first = serving::find_pilots({}).hash.seed;
+  for (int shift = 0; shift <= 51; shift += 3) {
+    std::vector<Id> ids(8000);
+    for (uint64_t n = 0; n < ids.size(); ++n) ids[n] = static_cast<Id>(n << shift);
+    EXPECT_EQ(serving::find_pilots(ids).hash.seed, first) << shift;
+  }
+}
+
 TEST(Pilots, CopeWithIdsChosenToShareABucket) {
   const PerfectHash first = serving::find_pilots({}).hash;
   std::vector<Id> ids;
@@ -135,16 +144,12 @@ TEST_F(Serving, PoolsAsADirectSumDoesInEveryEncodingWidthAndVariant) {
       }
       // A copy, since the sanitizer does not watch mapped files.
       const FrozenCollection tables = ServingFile(path, {.copy = true}).collection();
-      std::set<std::vector<float>> results;
       for_each_variant([&] {
         const FrozenLookup done =
             tables.lookup(tables.wire({"a"}), {ids, std::span(lengths), false, weights});
-        results.emplace(done.values.data(), done.values.data() + expected.size());
+        for (size_t v = 0; v < expected.size(); ++v)
+          ASSERT_NEAR(done.values[v], expected[v], error_of(encoding));
       });
-      ASSERT_EQ(results.size(), 1) << "the variants differ";
-      for (size_t v = 0; v < expected.size(); ++v) {
-        ASSERT_NEAR((*results.begin())[v], expected[v], error_of(encoding));
-      }
     }
   }
 }

@@ -92,7 +92,8 @@ def read_row(data, table, row_id):
     if parts == 0:
         at += row_id % rows * stride
     else:
-        mixed = mix64(row_id ^ seed)
+        product = (row_id ^ seed) * GOLDEN % 2**64
+        mixed = (product ^ product >> 32) * GOLDEN % 2**64
         pilot = data[at + (mixed * parts * buckets >> 64)]
         slot = (mixed * parts >> 64) * slots + ((mixed ^ pilot * GOLDEN) * GOLDEN % 2**64 * slots >> 64)
         at += -(-parts * buckets // 64) * 64 + slot * stride + 8

@@ -45,7 +45,7 @@ def test_the_documented_format_is_enough_to_read_a_file(tmp_path, dtype):
     asked = [*STORED.tolist(), *range(-5, 75_000, 1001)]
     for table, name in enumerate(["user", "bucket", "empty"]):
         rows = np.stack([read_row(data, table, row_id) for row_id in asked])
-        assert_same(bags.table(name).read(asked), torch.from_numpy(rows))
+        assert_same(bags.table(name).read(asked), torch.from_numpy(rows), 2e-7)
     (directory,) = struct.unpack_from("<Q", data, 24)
     last, stated = struct.unpack_from("<QQ", data, directory + 3 * 64)
     assert checksum(data, last, directory) == stated

@@ -38,8 +38,8 @@ std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> variants;
 #ifdef HASHBAG_X86_VARIANTS
   // These lists match the variants' compiler flags.
-  if (__builtin_cpu_supports("avx2") && has_f16c() && __builtin_cpu_supports("bmi") &&
-      __builtin_cpu_supports("bmi2")) {
+  if (__builtin_cpu_supports("avx2") && has_f16c() && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
       variants.push_back(&avx512::kKernels);

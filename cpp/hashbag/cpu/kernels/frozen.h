@@ -105,7 +105,8 @@ class RecordStream {
 
   HASHBAG_SHARED void locate(size_t i) const {
     if (table_.keyed()) return locate_keyed(i);
-    const std::byte* record = rings_.records[i % kRing] = table_.records + table_.slot_of(ids_[i]) * table_.stride;
+    const std::byte* record = rings_.records[i % kRing] =
+        table_.records + table_.slot_of(ids_[i]) * table_.stride;
     prefetch(record);
     __builtin_prefetch(record + bytes_ - sizeof(Id) - 1);
   }
@@ -168,7 +169,10 @@ __attribute__((noinline)) void pool_records(S shape, const FrozenRows& table, co
       }
       bias += scaling.bias;
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
-        sum[part.index] = multiply_add(decode<kEncoding>(row, part.index), scaling.scale, sum[part.index]);
+        // Rows of floats round as they do in training, so that an fp32 file gives the model's very bits.
+        const Vec values = decode<kEncoding>(row, part.index);
+        sum[part.index] = kQuantised ? multiply_add(values, scaling.scale, sum[part.index])
+                                     : sum[part.index] + values * scaling.scale;
       });
     }
     if constexpr (kQuantised) shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] += bias; });
