@@ -169,7 +169,10 @@ __attribute__((noinline)) void pool_records(S shape, const FrozenRows& table, co
       }
       bias += scaling.bias;
       shape.each([&](auto part) HASHBAG_INLINE_LAMBDA {
-        sum[part.index] = multiply_add(decode<kEncoding>(row, part.index), scaling.scale, sum[part.index]);
+        // Rows of floats round as they do in training, so that an fp32 file gives the model's very bits.
+        const Vec values = decode<kEncoding>(row, part.index);
+        sum[part.index] = kQuantised ? multiply_add(values, scaling.scale, sum[part.index])
+                                     : sum[part.index] + values * scaling.scale;
       });
     }
     if constexpr (kQuantised) shape.each([&](auto part) HASHBAG_INLINE_LAMBDA { sum[part.index] += bias; });
