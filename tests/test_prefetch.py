@@ -457,6 +457,7 @@ def test_stats_count_lookups_and_those_that_were_prefetched():
     assert stats == {
         "admitted": rows,
         **dict.fromkeys(("waiting", "refused", "evicted", "expired"), 0),
+        "cache_hit_rate": None,
         "lookups": 4,
         "prefetched_lookups": 3,
         "rows": rows,

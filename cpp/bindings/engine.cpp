@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <system_error>
+
 namespace hashbag::python {
 namespace {
 
@@ -31,6 +33,11 @@ NB_MODULE(_engine, m) {
     } catch (const std::bad_alloc&) {
       release_scratch();
       PyErr_SetString(PyExc_MemoryError, "hashbag could not get more memory from the system");
+    } catch (const std::system_error& failure) {
+      const nb::object message = nb::steal(PyUnicode_DecodeFSDefault(failure.what()));
+      const int code = failure.code().value();
+      PyErr_SetObject(code == ENOMEM ? PyExc_MemoryError : PyExc_OSError,
+                      code == ENOMEM ? message.ptr() : nb::make_tuple(code, message).ptr());
     }
   });
 

@@ -24,11 +24,18 @@ Record prepare(const SharedStore& self, const Wiring& wiring, const HeldBatch& b
   const std::span<const Table> tables = self.store.tables();
   Record record{std::make_shared<Lookup>(tables, wiring, batch, LookupOptions{pooled, trains, true})};
   std::vector<bool> skipped(tables.size());
+  bool cached = false;
   for (uint32_t o = 0; o < record.lookup->outputs().size(); ++o) {
     const uint32_t t = record.lookup->outputs()[o].table;
     const std::shared_lock lock(self.index_mutex);
     record.lookup->find(tables[t], o);
-    skipped[t] = tables[t].frozen() || tables[t].config().evicts();  // each eviction voids a plan
+    cached |= tables[t].values().cache() != nullptr;
+    skipped[t] = tables[t].frozen() || tables[t].device() != nullptr ||
+                 tables[t].config().evicts();  // each eviction voids a plan
+  }
+  if (cached) {
+    const std::shared_lock lock(self.mutex);
+    self.store.fill_cache(*record.lookup);
   }
   if (trains) record.forecast = forecast(record.lookup, skipped);
   return record;

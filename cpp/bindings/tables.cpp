@@ -22,7 +22,8 @@ void check_shape(const Table& table, const Vector<Id>& ids, const Matrix& to, co
 void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<std::string> features,
                  bool mean, double init_min, double init_max, std::optional<int64_t> hash_size,
                  std::optional<int64_t> max_rows, Format format, int64_t admit_after, Evict evict,
-                 std::optional<int64_t> ttl_steps, std::optional<uint64_t> seed) {
+                 std::optional<int64_t> ttl_steps, const Memory& memory, uint64_t reserve, bool cacheable,
+                 std::optional<uint64_t> seed) {
   new (self) TableConfig{std::move(name),
                          dim,
                          std::move(features),
@@ -35,7 +36,10 @@ void make_config(TableConfig* self, std::string name, int64_t dim, std::vector<s
                          format,
                          admit_after,
                          evict,
-                         ttl_steps};
+                         ttl_steps,
+                         memory,
+                         reserve,
+                         cacheable};
 }
 
 Capsule ids(const SharedStore& self, size_t t) {
@@ -63,6 +67,9 @@ nb::dict stats(const SharedStore& self, size_t t) {
   result["refused"] = stats.refused;
   result["evicted"] = stats.evicted;
   result["expired"] = stats.expired;
+  result["cache_reads"] = stats.cache_reads;
+  result["cache_misses"] = stats.cache_misses;
+  result["cache_bytes"] = stats.cache_bytes;
   return result;
 }
 
@@ -103,17 +110,23 @@ void bind_tables(nb::module_& m, nb::class_<SharedStore>& store) {
       .value("NEVER", Evict::kNever)
       .value("LRU", Evict::kLru)
       .value("LFU", Evict::kLfu);
+  nb::class_<Memory>(m, "Memory")
+      .def(nb::init<>())
+      .def_static("numa", [](int node) { return Memory{.kind = Memory::Kind::kNuma, .node = node}; })
+      .def_static("file", [](const nb::bytes& folder) {
+        return Memory{.kind = Memory::Kind::kFile, .folder = folder.c_str()};
+      });
   nb::class_<TableConfig>(m, "TableConfig")
       .def("__init__", make_config, "name"_a, "dim"_a, "features"_a, "mean"_a, "init_min"_a, "init_max"_a,
            "hash_size"_a.none(), "max_rows"_a.none(), "format"_a, "admit_after"_a, "evict"_a,
-           "ttl_steps"_a.none(), "seed"_a.none());
+           "ttl_steps"_a.none(), "memory"_a, "reserve"_a, "cacheable"_a, "seed"_a.none());
   m.def("validate", [](const std::vector<TableConfig>& configs) { validate(configs); });
 
   store
       .def("__init__",
-           [](SharedStore* self, const std::vector<TableConfig>& configs, uint64_t seed) {
+           [](SharedStore* self, const std::vector<TableConfig>& configs, uint64_t seed, size_t cache_bytes) {
              const Working working;
-             new (self) SharedStore(configs, seed);
+             new (self) SharedStore(configs, seed, cache_bytes);
            })
       .def("copy",
            [](const SharedStore& self) {

@@ -6,10 +6,11 @@ set(HASHBAG_FLAGS -Wall -Wextra -fno-math-errno -ffp-contract=off CACHE INTERNAL
 
 add_library(hashbag STATIC
   cpu/index.cpp cpu/pages.cpp cpu/parallel.cpp cpu/scratch.cpp cpu/sieve.cpp cpu/simd.cpp cpu/sort.cpp
-  store/admission.cpp store/agenda.cpp store/assignment.cpp store/batch.cpp store/config.cpp store/deal.cpp
-  store/eviction.cpp store/gradients.cpp store/insertion.cpp store/job.cpp store/layout.cpp store/lookup.cpp
-  store/matrix.cpp store/optimizer.cpp store/plan.cpp store/schedule.cpp store/step.cpp store/store.cpp
-  store/table.cpp store/transfer.cpp store/turnover.cpp)
+  store/admission.cpp store/agenda.cpp store/assignment.cpp store/batch.cpp store/cache.cpp store/cache_rows.cpp
+  store/config.cpp store/deal.cpp store/eviction.cpp store/gradients.cpp store/insertion.cpp store/job.cpp
+  store/layout.cpp store/lookup.cpp store/matrix.cpp store/memory.cpp store/optimizer.cpp store/plan.cpp
+  store/reach.cpp store/schedule.cpp store/step.cpp store/store.cpp store/table.cpp store/transfer.cpp
+  store/turnover.cpp store/values.cpp)
 add_library(hashbag::hashbag ALIAS hashbag)
 target_compile_features(hashbag PUBLIC cxx_std_20)
 target_compile_options(hashbag PRIVATE ${HASHBAG_FLAGS})

@@ -13,6 +13,7 @@ namespace hashbag {
 namespace {
 
 thread_local int requested_threads = 0;
+thread_local bool kept_serial = false;
 
 /// A run of consecutive tasks. Each thread starts on its own, so that from one loop to the next it tends to
 /// meet the same tables, and then helps with the others.
@@ -27,7 +28,11 @@ constexpr size_t kMaxShares = 16;
 
 void set_num_threads(int threads) { requested_threads = std::max(threads, 0); }
 
+SerialIf::SerialIf(bool serial) : before_(kept_serial) { kept_serial |= serial; }
+SerialIf::~SerialIf() { kept_serial = before_; }
+
 int num_threads() {
+  if (kept_serial) return 1;
 #ifdef _OPENMP
   return requested_threads > 0 ? requested_threads : omp_get_max_threads();
 #else

@@ -13,6 +13,17 @@ int num_threads();
 /// the main one for the cores.
 void run_serially();
 
+/// While it lives, and if asked to, keeps this thread's loops on this thread. A Device's calls need that.
+class SerialIf {
+ public:
+  explicit SerialIf(bool serial);
+  SerialIf(const SerialIf&) = delete;
+  ~SerialIf();
+
+ private:
+  bool before_;
+};
+
 namespace detail {
 using TaskFunction = void (*)(const void* body, size_t task, int worker);
 void run_tasks(size_t tasks, TaskFunction function, const void* body);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "hashbag/store/reach.h"
+
 namespace hashbag {
 namespace {
 
@@ -83,7 +85,7 @@ Schedule Agenda::schedule_of(uint32_t table) const {
       current.push_back(&job->output(*o));
   }
   for (const Expected& expected : expected_) {
-    if (const auto o = expected.job->output_of(table); o && !store_.table(table).config().evicts())
+    if (const auto o = expected.job->output_of(table); o && store_.table(table).can_wait())
       next.push_back(&expected.job->output(*o));
   }
   return {options_, current, next};
@@ -95,7 +97,7 @@ void Agenda::plan(std::span<const uint32_t> tables) {
   std::vector<Schedule> schedules;
   std::vector<const TableGradient*> gradients;
   for (const uint32_t t : tables) {
-    if (store_.has_plan(t)) continue;
+    if (store_.has_plan(t) || store_.table(t).device() != nullptr) continue;
     missing.push_back(t);
     schedules.push_back(schedule_of(t));
     gradients.push_back(&store_.gradient(t));
@@ -169,12 +171,13 @@ bool Agenda::work() {
     for (const Expected& next : expected_) next.job->make_room_for_sums();
   }
   if (reads) parallel_for(tables.size(), ids, [&](size_t i, int) { read_ahead(tables[i], schedules[i]); });
+  if (reads) fill_cache(tables);
   if (plans) plan_ahead(tables, schedules);
   return true;
 }
 
 void Agenda::read_ahead(uint32_t table, Schedule& schedule) {
-  if (store_.table(table).config().evicts()) return;
+  if (!store_.table(table).can_wait()) return;
   for (const Expected& next : expected_) {
     const auto o = next.job->output_of(table);
     if (!o || next.job->has_early_sums(*o)) continue;
@@ -183,13 +186,28 @@ void Agenda::read_ahead(uint32_t table, Schedule& schedule) {
   }
 }
 
+void Agenda::fill_cache(std::span<const uint32_t> tables) {
+  std::vector<Output> outputs;
+  for (const uint32_t t : tables) {
+    // The thread that has idle time need not have the device's stream.
+    if (store_.table(t).values().cache() == nullptr || store_.table(t).device() != nullptr) continue;
+    for (const Expected& next : expected_) {
+      const auto o = next.job->output_of(t);
+      if (!o || next.job->output(*o).found) continue;
+      next.job->lookup()->find(store_.table(t), *o);
+      outputs.push_back(next.job->output(*o));
+    }
+  }
+  const Reach ahead(store_.tables(), outputs, Cache::Purpose::kAhead);
+}
+
 void Agenda::plan_ahead(std::span<const uint32_t> tables, std::span<Schedule> schedules) {
   std::vector<TableGradient> expected(tables.size());
   std::vector<const TableGradient*> gradients;
   gradients.reserve(tables.size());
   for (size_t i = 0; i < tables.size(); ++i) {
     gradients.push_back(&expected[i]);
-    if (store_.holds_plan(tables[i])) continue;
+    if (store_.holds_plan(tables[i]) || store_.table(tables[i]).device() != nullptr) continue;
     for (const auto& job : awaiting_) {
       const auto o = job->output_of(tables[i]);
       if (o && job->awaits_gradient(*o)) expected[i].add(job->expected_gradient(*o));

@@ -3,7 +3,7 @@
 //
 // No read is stale. Deferred updates touch no id of the jobs that were expected at their step, and anything
 // else runs them first. Early sums leave out the ids that await a gradient, and any other write voids them.
-// Any step may take rows from a table that evicts, so nothing of such a table is read early or deferred.
+// Nothing is pooled early or deferred in a table that evicts, is cached or is on a device.
 #pragma once
 
 #include <memory>
@@ -63,6 +63,7 @@ class Agenda {
   Schedule schedule_of(uint32_t table) const;
   void void_early_sums(uint32_t table);
   void read_ahead(uint32_t table, Schedule& schedule);
+  void fill_cache(std::span<const uint32_t> tables);
   void plan_ahead(std::span<const uint32_t> tables, std::span<Schedule> schedules);
   void make_and_offer(std::span<const uint32_t> tables, std::span<Schedule> schedules,
                       std::span<const TableGradient* const> gradients);

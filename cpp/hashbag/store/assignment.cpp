@@ -9,7 +9,7 @@
 namespace hashbag {
 namespace {
 
-constexpr size_t kGrain = 2048;
+constexpr size_t kGrain = Matrix::kMostScattered;
 
 }  // namespace
 
@@ -22,6 +22,7 @@ Assignment::Assignment(Table& table, std::span<const Id> ids, Matrix& to, Others
   // A replacement may pass max_rows until the others have gone.
   insertion_.run(others == Others::kGo ? kMaxRows : table.config().own_limit());
   to.grow(table.weights().rows());
+  table.values().release({rows_.data(), count_});
   if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.added()) list_others();
 }
 
@@ -49,6 +50,7 @@ void Assignment::list_others() {
 }
 
 void Assignment::apply(const float* values) noexcept {
+  const SerialIf serial(table_.device() != nullptr);
   const bool weights = &to_ == &table_.weights();
   if (!weights) insertion_.initialize();
   insertion_.commit();
@@ -70,7 +72,7 @@ void Assignment::apply(const float* values) noexcept {
         mine[found] = i;
         found += (hash * writers) >> 32 == writer ? 1 : 0;
       }
-      kernels().scatter(values, mine.data(), rows_.data(), found, to_.view());
+      to_.scatter(values, {mine.data(), found}, rows_.data());
     }
   });
   if (!others_.empty()) table_.erase(others_);

@@ -9,6 +9,7 @@
 
 #include "hashbag/core/formats.h"
 #include "hashbag/core/shards.h"
+#include "hashbag/store/memory.h"
 
 namespace hashbag {
 
@@ -35,6 +36,12 @@ struct TableConfig {
   Evict evict = Evict::kNever;
   /// A row goes after this many steps without it.
   std::optional<int64_t> ttl_steps{};
+  /// Of the weights and the optimizers' state. The index is always on the heap.
+  Memory memory{};
+  /// Rows to make room for on a device.
+  uint64_t reserve = 0;
+  /// Whether the store's cache may serve it.
+  bool cacheable = true;
   /// The table holds only the ids that `rank` owns.
   bool sharded = false;
   Shards shards{};

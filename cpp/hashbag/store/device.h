@@ -1,9 +1,10 @@
 // An accelerator's memory and kernels, as the store directs them: the host finds rows and plans steps, and
 // the device holds the rows and does the arithmetic.
 //
-// Work is queued in order on the calling thread's stream. Ids, rows, offsets, per-id weights and terms are in
-// host memory, which the caller may reuse when a call returns. Matrices, pooled vectors and gradients are in
-// device memory. A noexcept call that fails makes every later call that may throw do so.
+// Work is queued in order on the calling thread's stream, and threads that use one store need one stream.
+// Ids, rows, offsets, per-id weights and terms are in host memory, which the caller may reuse when a call
+// returns. Matrices, pooled vectors and gradients are in device memory. A noexcept call that fails makes
+// every later call that may throw do so.
 #pragma once
 
 #include <memory>
@@ -41,5 +42,11 @@ class Device {
                       MatrixView table, MatrixView state) noexcept = 0;
   virtual double squared_norm(const RowRange& range, float scale, bool with_absent) = 0;
 };
+
+inline std::shared_ptr<const float> upload(Device& device, const float* values, size_t count) {
+  const std::shared_ptr<std::byte> block = device.allocate(count * sizeof(float), false);
+  device.copy(block.get(), values, count * sizeof(float));
+  return {block, reinterpret_cast<const float*>(block.get())};
+}
 
 }  // namespace hashbag

@@ -21,15 +21,27 @@ void TableGradient::clear() {
   present = overflowed = false;
 }
 
+void TableGradient::bring_to(Device& device) {
+  for (Contribution& part : contributions) {
+    if (part.device != nullptr) continue;
+    const auto values = upload(device, part.values, size_t{part.output->bag_count} * part.output->dim);
+    part.owner = std::make_shared<std::pair<decltype(part.owner), decltype(values)>>(part.owner, values);
+    part.values = values.get();
+    part.device = &device;
+  }
+}
+
 PackedGradient::PackedGradient(std::shared_ptr<const Layout> layout)
-    : layout_(std::move(layout)), slices_(layout_->outputs().size()) {
+    : layout_(std::move(layout)), slices_(layout_->outputs().size()), device_(layout_->device()) {
   const std::vector<Output>& outputs = layout_->outputs();
   for (size_t o = 0; o < outputs.size(); ++o) {
     if (o > 0 && outputs[o].table != outputs[o - 1].table) floats_ = whole_lines(floats_);
     slices_[o].start = floats_;
     floats_ += size_t{outputs[o].bag_count} * outputs[o].dim;
   }
-  values_ = Scratch<float>(floats_);
+  const size_t room = std::max<size_t>(floats_, 1);
+  if (device_ != nullptr) on_device_ = device_->allocate(room * sizeof(float), false);
+  values_ = device_ != nullptr ? reinterpret_cast<float*>(on_device_.get()) : on_host_.fit(room);
 }
 
 void PackedGradient::fill(std::span<const Table> tables, std::span<const Strided> gradients) {
@@ -45,6 +57,18 @@ void PackedGradient::fill(std::span<const Table> tables, std::span<const Strided
           "never change a table. Make one from hashbag.optim, or freeze the table with ",
           "requires_grad_(False)");
     }
+  }
+  if (device_ != nullptr) {
+    for (size_t o = 0; o < outputs.size(); ++o) {
+      const Output& output = outputs[o];
+      if (!slices_[o].filled || output.bag_count == 0) continue;
+      if (tables[output.table].device() != device_)
+        reject<std::runtime_error>("table \"", tables[output.table].config().name,
+                                   "\" moved between a lookup and its backward pass");
+      slices_[o].overflowed =
+          !device_->pack(gradients[o].data, gradients[o].stride, output.dim, output.bag_count, values(o));
+    }
+    return;
   }
   layout_->for_each_tile(floats_ / 32, [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
     if (!slices_[o].filled) return;

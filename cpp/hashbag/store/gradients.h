@@ -15,6 +15,8 @@ struct Contribution {
   const Output* output;
   const float* values;
   float scale = 1.0F;
+  /// Where `values` are; null for the host.
+  Device* device = nullptr;
 
   /// Calls `body(position, term)` for each id of the given bags.
   template <typename Body>
@@ -51,6 +53,8 @@ struct TableGradient {
 
   void add(Contribution contribution);
   void clear();
+  /// Copies to `device` the contributions that are on the host.
+  void bring_to(Device& device);
 };
 
 /// A copy of the gradient of a layout's outputs, in which each table's vectors are adjacent, which keeps them
@@ -64,14 +68,15 @@ class PackedGradient {
   /// Throws for a table that trains but has no optimizer.
   void fill(std::span<const Table> tables, std::span<const Strided> gradients);
 
+  Device* device() const { return device_; }
   const Layout& layout() const { return *layout_; }
-  float* values(size_t o) const { return values_.data() + slices_[o].start; }
+  float* values(size_t o) const { return values_ + slices_[o].start; }
   bool filled(size_t o) const { return slices_[o].filled; }
   bool overflowed(size_t o) const { return slices_[o].overflowed; }
 
   /// What output `o` of `gradient` contributes, now or once it is filled.
   static Contribution contribution(const std::shared_ptr<PackedGradient>& gradient, size_t o) {
-    return {gradient, &gradient->layout_->outputs()[o], gradient->values(o)};
+    return {gradient, &gradient->layout_->outputs()[o], gradient->values(o), 1.0F, gradient->device_};
   }
 
  private:
@@ -84,7 +89,10 @@ class PackedGradient {
   std::shared_ptr<const Layout> layout_;
   std::vector<Slice> slices_;
   size_t floats_ = 0;
-  Scratch<float> values_;
+  Device* device_;
+  Scratch<float> on_host_;
+  std::shared_ptr<std::byte> on_device_;
+  float* values_;
 };
 
 /// Throws if one step would train a table on more than kMaxBatch ids.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "hashbag/cpu/kernels.h"
-
 namespace hashbag {
 namespace {
 
@@ -63,7 +61,7 @@ void Insertion::initialize() const noexcept {
       rows[count] = rows_[i];
       count += is_new_[i] ? 1 : 0;
     }
-    kernels().initialize(table_.initial(), ids.data(), rows.data(), count, table_.weights().view());
+    table_.weights().initialize(table_.initial(), ids.data(), rows.data(), count);
   }
 }
 

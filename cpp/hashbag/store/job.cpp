@@ -101,6 +101,7 @@ void Job::pool(std::span<const Table> tables, bool precisely, float* out) {
   lookup_->for_each_tile(lookup_->work(), [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
     const Table& table = tables[output(o).table];
     float* to = out + output(o).offset;
+    if (!table.values().direct()) return;
     if (states_[o].has_sums) {
       pool_list(table, output(o), states_[o].late, first_bag, end_bag, states_[o].sums, nullptr, to);
     } else if (precisely) {
@@ -109,6 +110,7 @@ void Job::pool(std::span<const Table> tables, bool precisely, float* out) {
       kernels().pool(lookup_->find_range(table, o, first_bag, end_bag), to, output(o).stride);
     }
   });
+  lookup_->pool_indirect(tables, out);
   for (State& state : states_) state.has_sums = false;
   lists_ = {};
   sums_ = {};

@@ -13,26 +13,43 @@ size_t cost(const Output& output) {
   return (size_t{output.id_count} + output.bag_count) * vector_cost(output.dim);
 }
 
-}  // namespace
+constexpr uint32_t kTwice = UINT32_MAX;
 
-Wiring::Wiring(Configs tables, std::vector<std::string> batch_keys, uint32_t first_table)
-    : keys(std::move(batch_keys)) {
-  constexpr uint32_t kTwice = UINT32_MAX;
+std::unordered_map<std::string_view, uint32_t> positions_of(std::span<const std::string> keys) {
   std::unordered_map<std::string_view, uint32_t> positions;
   for (uint32_t k = 0; k < keys.size(); ++k) {
     if (const auto [at, is_new] = positions.emplace(keys[k], k); !is_new) at->second = kTwice;
   }
-  for (uint32_t t = 0; t < tables.size(); ++t) {
-    const TableConfig& config = tables[t];
-    for (const std::string& feature : config.features) {
-      const auto at = positions.find(feature);
-      if (at == positions.end()) {
-        reject("table \"", config.name, "\" reads feature \"", feature,
-               "\", which the batch lacks; its keys are ", quote_all(keys));
-      }
-      if (at->second == kTwice) reject("feature \"", feature, "\" is among the batch's keys more than once");
-      wires.push_back({first_table + t, at->second});
+  return positions;
+}
+
+}  // namespace
+
+Wiring::Wiring(Configs tables, std::vector<std::string> batch_keys, uint32_t first_table)
+    : keys(std::move(batch_keys)) {
+  const auto positions = positions_of(keys);
+  for (uint32_t t = 0; t < tables.size(); ++t) add(tables[t], first_table + t, positions);
+}
+
+Wiring::Wiring(Configs tables, std::vector<std::string> batch_keys, std::span<const uint32_t> chosen)
+    : keys(std::move(batch_keys)) {
+  const auto positions = positions_of(keys);
+  for (const uint32_t t : chosen) {
+    if (t >= tables.size()) reject("there is no table number ", t);
+    add(tables[t], t, positions);
+  }
+}
+
+void Wiring::add(const TableConfig& config, uint32_t table,
+                 const std::unordered_map<std::string_view, uint32_t>& positions) {
+  for (const std::string& feature : config.features) {
+    const auto at = positions.find(feature);
+    if (at == positions.end()) {
+      reject("table \"", config.name, "\" reads feature \"", feature,
+             "\", which the batch lacks; its keys are ", quote_all(keys));
     }
+    if (at->second == kTwice) reject("feature \"", feature, "\" is among the batch's keys more than once");
+    wires.push_back({table, at->second});
   }
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "hashbag/cpu/kernels.h"
@@ -41,9 +42,15 @@ struct Wiring {
   /// Wires `tables`, which are a store's from number `first_table` on. Throws std::invalid_argument for a
   /// feature that `keys` lacks or holds twice.
   Wiring(Configs tables, std::vector<std::string> keys, uint32_t first_table = 0);
+  /// Wires only the `chosen` of a store's tables.
+  Wiring(Configs tables, std::vector<std::string> keys, std::span<const uint32_t> chosen);
 
   std::vector<std::string> keys;
   std::vector<Wire> wires;
+
+ private:
+  void add(const TableConfig& config, uint32_t table,
+           const std::unordered_map<std::string_view, uint32_t>& positions);
 };
 
 /// A matrix of floats with a gap between its rows.
@@ -102,6 +109,8 @@ class Layout {
   std::vector<Strided> split(Strided pooled) const;
 
   bool pooled() const { return pooled_; }
+  /// Where the vectors and their gradients are; null for the host.
+  Device* device() const { return device_; }
   uint32_t samples() const { return shape_ ? shape_->samples() : 0; }
   size_t width() const { return width_; }
   size_t floats() const { return floats_; }
@@ -128,6 +137,7 @@ class Layout {
 
  protected:
   std::vector<Output> outputs_;
+  Device* device_ = nullptr;
 
  private:
   void place_vectors();

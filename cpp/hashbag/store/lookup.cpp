@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "hashbag/core/errors.h"
+#include "hashbag/store/reach.h"
 
 namespace hashbag {
 
@@ -46,8 +47,15 @@ void Lookup::find(const Table& table, uint32_t o) {
   find_range(table, o, 0, outputs_[o].bag_count);
 }
 
-void Lookup::run(std::span<const Table> tables, bool training) {
-  values_ = Scratch<float>(floats());
+void Lookup::run(std::span<const Table> tables, bool training, float* out) {
+  if (out == nullptr) {
+    out = values_.fit(std::max<size_t>(floats(), 1));
+  } else if (!outputs_.empty()) {
+    device_ = tables[outputs_.front().table].device();
+    if (std::ranges::any_of(outputs_,
+                            [&](const Output& output) { return tables[output.table].device() != device_; }))
+      reject("the tables of a lookup into the caller's memory must be on one device");
+  }
   for (uint32_t o = 0; o < outputs_.size(); ++o) {
     const Table& table = tables[outputs_[o].table];
     set_trains(o, training && !table.frozen());
@@ -56,9 +64,52 @@ void Lookup::run(std::span<const Table> tables, bool training) {
   }
   for_each_tile(work(), [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
     const Output& output = outputs_[o];
-    kernels().pool(find_range(tables[output.table], o, first_bag, end_bag), &values_[output.offset],
+    if (!tables[output.table].values().direct()) return;
+    kernels().pool(find_range(tables[output.table], o, first_bag, end_bag), out + output.offset,
                    output.stride);
   });
+  pool_indirect(tables, out);
+}
+
+void Lookup::pool_indirect(std::span<const Table> tables, float* out) const {
+  const auto is_direct = [&](const Output& output) { return tables[output.table].values().direct(); };
+  if (std::ranges::all_of(outputs_, is_direct)) return;
+  std::vector<char> needs_initial(outputs_.size());
+  for_each_tile(ids(), [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
+    if (!is_direct(outputs_[o]) &&
+        find_range(tables[outputs_[o].table], o, first_bag, end_bag).initial != nullptr)
+      __atomic_store_n(&needs_initial[o], 1, __ATOMIC_RELAXED);
+  });
+  const Reach reach(tables, outputs_, Cache::Purpose::kLookup);
+  const auto reached = [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
+    BagRange bags = reach.redirect(o, range(tables[outputs_[o].table], outputs_[o], first_bag, end_bag));
+    if (needs_initial[o] == 0) bags.initial = nullptr;
+    return bags;
+  };
+  for_each_tile(device_ != nullptr ? 0 : work(), [&](uint32_t o, uint32_t first_bag, uint32_t end_bag) {
+    const Output& output = outputs_[o];
+    if (!is_direct(output) && tables[output.table].device() == nullptr)
+      kernels().pool(reached(o, first_bag, end_bag), out + output.offset, output.stride);
+  });
+  for (uint32_t o = 0; o < outputs_.size(); ++o) {
+    const Output& output = outputs_[o];
+    Device* const device = tables[output.table].device();
+    if (device == nullptr || output.bag_count == 0) continue;
+    if (device_ != nullptr) {
+      device->pool(reached(o, 0, output.bag_count), out + output.offset, output.stride);
+      continue;
+    }
+    const size_t floats = size_t{output.bag_count} * output.dim;
+    const auto pooled = device->allocate(floats * sizeof(float), false);
+    device->pool(reached(o, 0, output.bag_count), reinterpret_cast<float*>(pooled.get()), output.dim);
+    Scratch<float> staged;
+    const bool packed = output.stride == output.dim;
+    device->copy(packed ? out + output.offset : staged.fit(floats), pooled.get(), floats * sizeof(float));
+    if (!packed) {
+      for (size_t bag = 0; bag < output.bag_count; ++bag)
+        std::copy_n(&staged[bag * output.dim], output.dim, out + output.offset + bag * output.stride);
+    }
+  }
 }
 
 BagRange Lookup::find_range(const Table& table, uint32_t o, uint32_t first_bag, uint32_t end_bag) const {
@@ -117,8 +168,27 @@ void Lookup::weight_gradients(std::span<const Table> tables, std::span<const Str
           "the gradient of the per-id weights");
     }
   }
-  Layout::weight_gradients(
-      gradients, [&](uint32_t o) { return range(tables[outputs_[o].table], outputs_[o], 0, 0); }, out);
+  const Reach reach(tables, outputs_, Cache::Purpose::kGradient);
+  const auto reached = [&](uint32_t o) {
+    return reach.redirect(o, range(tables[outputs_[o].table], outputs_[o], 0, outputs_[o].bag_count));
+  };
+  std::vector<Strided> on_host(gradients.begin(), gradients.end());
+  for (size_t o = 0; o < outputs_.size(); ++o) {
+    if (tables[outputs_[o].table].device() != nullptr) on_host[o] = {};
+  }
+  Layout::weight_gradients(on_host, reached, out);
+  for (uint32_t o = 0; o < outputs_.size(); ++o) {
+    const Output& output = outputs_[o];
+    Device* const device = tables[output.table].device();
+    auto [gradient, stride] = gradients[o];
+    if (device == nullptr || gradient == nullptr || output.id_count == 0) continue;
+    std::shared_ptr<const float> uploaded;
+    if (device_ == nullptr) {
+      uploaded = upload(*device, gradient, (output.bag_count - 1) * stride + output.dim);
+      gradient = uploaded.get();
+    }
+    device->weight_gradients(reached(o), gradient, stride, out + output.first_id);
+  }
 }
 
 }  // namespace hashbag

@@ -31,8 +31,9 @@ class Lookup : public Layout {
   /// while a step is applied. The table may change before it is pooled.
   void find(const Table& table, uint32_t o);
 
-  /// Pools every output into memory that `take_values` then gives.
-  void run(std::span<const Table> tables, bool training);
+  /// Pools every output into host memory that `take_values` then gives, or else into the `floats()` values at
+  /// `out`. Those are in the memory of the tables' device, which they must share, and so are the gradients.
+  void run(std::span<const Table> tables, bool training, float* out = nullptr);
 
   /// See Layout for their order. Call once.
   Scratch<float> take_values() { return std::move(values_); }
@@ -48,6 +49,8 @@ class Lookup : public Layout {
   void set_trains(uint32_t o, bool trains) { outputs_[o].trains = trains; }
   void prepare(const Table& table, uint32_t o);
   BagRange find_range(const Table& table, uint32_t o, uint32_t first_bag, uint32_t end_bag) const;
+  /// Finds and pools the outputs of tables that are cached or on a device, which the ranges cannot serve.
+  void pool_indirect(std::span<const Table> tables, float* out) const;
 
   /// Where an output's rows are, if they have been found.
   static BagRange range(const Table& table, const Output& output, uint32_t first_bag, uint32_t end_bag);

@@ -47,6 +47,11 @@ struct Plan {
     RowRange rows;
   };
 
+  /// A whole part, for a device.
+  RowRange rows_of(const Part& part) const {
+    return {contributions.front().output->dim, part.distinct, part.ids, part.rows, part.starts, part.terms};
+  }
+
   /// Whether this is the plan of `gradient`, in a table with this count of erasures.
   bool serves(const TableGradient& gradient, uint64_t erasures_now) const;
 

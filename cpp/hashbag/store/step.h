@@ -22,9 +22,13 @@ class Updates {
   struct Target {
     Coefficients coefficients{};
     std::shared_ptr<Matrix> state;
+    /// Of a cached table: what stands for each of its plan's rows, the first of which is at `rows`.
+    const Row* rows = nullptr;
+    const Row* places = nullptr;
   };
 
   void run(std::span<const Plan::Task* const> tasks, size_t work) const noexcept;
+  void update(uint32_t t, RowRange range) const noexcept;
 
   Store* store_ = nullptr;
   Algorithm algorithm_{};
@@ -43,18 +47,20 @@ class Step {
   void apply() noexcept { apply_urgent().run(); }
 
   /// Returns the updates that the plans let wait. They must run before anything else touches their rows.
-  /// Those of a table that evicts never wait.
+  /// Those of a table that cannot wait never do.
   Updates apply_urgent() noexcept;
 
  private:
   void prepare_turnovers();
+  void fill_cache();
 
   Optimizer& optimizer_;
   Updates updates_;
   std::vector<const Plan::Task*> urgent_;
   size_t urgent_work_ = 0;
   std::vector<Turnover> turnovers_;
-  std::vector<const Insertion*> insertions_;
+  std::vector<Scratch<Row>> places_;
+  bool any_device_ = false;
   size_t turnover_work_ = 0;
 };
 

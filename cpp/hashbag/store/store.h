@@ -21,9 +21,10 @@ struct Forecast {
 
 class Store {
  public:
-  explicit Store(std::vector<TableConfig> configs, uint64_t seed = 0);
+  /// `cache_bytes` is the budget of a cache for the tables that are slower than the model's own memory.
+  explicit Store(std::vector<TableConfig> configs, uint64_t seed = 0, size_t cache_bytes = 0);
   /// Copies the tables' rows, but no gradient.
-  Store(const Store& other) : tables_(other.tables_), gradients_(tables_.size()), plans_(tables_.size()) {}
+  Store(const Store& other);
   ~Store();
 
   std::span<const Table> tables() const { return tables_; }
@@ -32,6 +33,18 @@ class Store {
 
   /// For batches whose keys come in this order.
   Wiring wire(std::vector<std::string> keys) const { return {tables_, std::move(keys)}; }
+
+  Wiring wire(std::vector<std::string> keys, std::span<const uint32_t> chosen) const {
+    return {tables_, std::move(keys), chosen};
+  }
+
+  /// Moves a table's weights and state. Each of these throws if a table that it concerns has a gradient.
+  void move(size_t t, const Memory& memory);
+  /// Says where the model is; null for the host. On a device the cache serves all tables that are not there,
+  /// and on the host those in NUMA nodes and files.
+  void move_cache(const std::shared_ptr<Device>& device);
+  /// Brings a later lookup's rows into the cache, if they fit and are still those that it found.
+  void fill_cache(const Lookup& lookup) const;
 
   /// Never changes a table.
   std::shared_ptr<Lookup> lookup(const Wiring& wiring, const Batch& batch, LookupOptions options) const {
@@ -66,9 +79,16 @@ class Store {
   std::vector<SharedPlan> take_plans(std::span<const uint32_t> chosen);
 
  private:
+  void start_cache();
+  void stop_cache();
+  void require_no_gradient(size_t t);
+
   std::vector<Table> tables_;
   std::vector<TableGradient> gradients_;
   std::vector<SharedPlan> plans_;
+  size_t cache_bytes_;
+  std::shared_ptr<Device> cache_device_;
+  std::unique_ptr<Cache> cache_;
 };
 
 /// Plans the step of a lookup whose rows have been found, for the tables that are not `skipped`. It reads no

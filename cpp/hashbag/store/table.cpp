@@ -17,6 +17,7 @@ constexpr size_t kAhead = 16;
 
 TableConfig completed(TableConfig config) {
   config.validate();
+  config.memory.check(config.name);
   if (config.features.empty()) config.features = {config.name};
   return config;
 }
@@ -29,21 +30,23 @@ Table::Table(TableConfig config, uint64_t seed)
     : config_(completed(std::move(config))),
       initial_{hash_text(config_.name, config_.seed.value_or(seed)), config_.init_min, config_.init_max},
       index_(has_turnover(config_)),
-      weights_(static_cast<uint32_t>(config_.dim), config_.format) {
+      values_(static_cast<uint32_t>(config_.dim), config_.format, config_.memory) {
   populate();
 }
 
 void Table::populate() {
   if (config_.admit_after > 0) admission_.reset(new Admission);
   if (config_.evicts()) eviction_.reset(new Eviction);
-  weights_.grow(config_.own_keys() + 1);
+  weights().grow(config_.own_keys() + 1);
   size_ = config_.own_keys();
+  make_room();
+  const SerialIf serial(device() != nullptr);
   parallel_ranges(size_, kGrain, [&](size_t begin, size_t end) {
     std::array<Id, kGrain> keys{};
     std::array<Row, kGrain> rows{};
     for (size_t place = begin; place < end; ++place) keys[place - begin] = config_.key_at(place);
     std::iota(rows.begin(), rows.end(), static_cast<Row>(begin + 1));
-    kernels().initialize(initial_, keys.data(), rows.data(), end - begin, weights_.view());
+    weights().initialize(initial_, keys.data(), rows.data(), end - begin);
   });
 }
 
@@ -51,13 +54,10 @@ void Table::reset(uint64_t seed, uint64_t steps) {
   ++erasures_;
   touch();
   changes_.reset();
-  for (const auto& weak : states_) {
-    if (const auto state = weak.lock()) *state = Matrix(state->width());
-  }
+  Index empty(has_turnover(config_));
+  values_.reset(!config_.hash_size);
   if (!config_.hash_size) {
-    Matrix empty(dim(), config_.format);
-    index_ = Index(has_turnover(config_));
-    weights_ = std::move(empty);
+    index_ = std::move(empty);
     free_ = {};
     size_ = 0;
   }
@@ -68,12 +68,14 @@ void Table::reset(uint64_t seed, uint64_t steps) {
 }
 
 TableStats Table::stats() const {
-  size_t state_bytes = 0;
-  for (const auto& weak : states_) {
-    if (const auto state = weak.lock()) state_bytes += (weights_.rows() - 1) * state->row_bytes();
-  }
-  TableStats stats{totals_, size_, (weights_.rows() - 1) * weights_.row_bytes(), state_bytes, 0, 0, 0};
+  const size_t rows = weights().rows() - 1;
+  TableStats stats{totals_, {}, size_, rows * weights().row_bytes(), 0, 0, 0, 0};
+  values_.for_each_state([&](const auto& state) { stats.state_bytes += rows * state->row_bytes(); });
   if (!config_.hash_size) stats.index_bytes = index_.bytes();
+  if (const Cache* cache = values_.cache()) {
+    static_cast<CacheStats&>(stats) = cache->stats(values_.tenant());
+    stats.index_bytes += cache->index_bytes(values_.tenant());
+  }
   if (eviction_) stats.policy_bytes += eviction_->bytes();
   if (admission_) {
     stats.policy_bytes += admission_->bytes();
@@ -125,27 +127,18 @@ bool Table::find_absent(std::span<const Id> ids, Row* rows) const {
 
 void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const {
   const size_t width = from.width();
+  const SerialIf serial(device() != nullptr);
   parallel_ranges(ids.size(), kGrain, [&](size_t begin, size_t end) {
     std::array<Row, kGrain> rows;
     const size_t count = end - begin;
     find(ids.subspan(begin, count), rows.data());
-    float* const to = out + begin * width;
-    if (from.format() == Format::kFp32)
-      return from.gather({rows.data(), count}, reinterpret_cast<std::byte*>(to));
-    kernels().pool({.table = from.view().data,
-                    .format = from.format(),
-                    .pitch = width,
-                    .dim = from.width(),
-                    .bags = {},
-                    .first_bag = 0,
-                    .end_bag = static_cast<uint32_t>(count),
-                    .rows = rows.data()},
-                   to, width);
+    values_.flush({rows.data(), count});
+    from.read({rows.data(), count}, out + begin * width);
   });
 }
 
 void Table::write(std::span<const Id> ids, const float* rows) {
-  Assignment(*this, ids, weights_, Assignment::Others::kStay).apply(rows);
+  Assignment(*this, ids, weights(), Assignment::Others::kStay).apply(rows);
 }
 
 void Table::erase(std::span<const Id> ids) {
@@ -154,8 +147,8 @@ void Table::erase(std::span<const Id> ids) {
     for (const Id id : ids) {
       const Id key = fold(id, *config_.hash_size);
       const auto row = static_cast<Row>(config_.shards.place_of(key) + 1);
-      kernels().initialize(initial_, &key, &row, 1, weights_.view());
-      clear_state({&row, 1});
+      values_.discard({&row, 1});
+      weights().initialize(initial_, &key, &row, 1);
       if (changes_) changes_->note_changed({&row, 1});
     }
     return;
@@ -166,15 +159,32 @@ void Table::erase(std::span<const Id> ids) {
 }
 
 std::shared_ptr<Matrix> Table::new_state(uint32_t width) {
-  auto state = std::make_shared<Matrix>(width);
+  auto state = values_.new_state(width);
   changes_.reset();  // every row's state is new
-  std::erase_if(states_, [](const auto& weak) { return weak.expired(); });
-  states_.emplace_back(state);
+  make_room();
   return state;
 }
 
 bool Table::has_optimizer() const {
-  return std::ranges::any_of(states_, [](const auto& weak) { return !weak.expired(); });
+  bool any = false;
+  values_.for_each_state([&](const auto& /*state*/) { any = true; });
+  return any;
+}
+
+void Table::move(const Memory& memory) {
+  memory.check(config_.name);
+  values_.move(memory);
+  config_.memory = memory;
+  touch();
+  make_room();
+}
+
+void Table::make_room() {
+  if (weights().device() == nullptr || config_.hash_size) return;
+  const uint64_t whole = std::min(config_.reserve, config_.row_limit());
+  const size_t rows = (whole + config_.shards.count - 1) / config_.shards.count + 1;
+  weights().reserve(rows);
+  values_.for_each_state([&](const auto& state) { state->reserve(rows); });
 }
 
 void Table::note_updated(const RowRange& range) noexcept {
@@ -185,11 +195,11 @@ void Table::note_updated(const RowRange& range) noexcept {
 Row Table::add(Id id, uint64_t limit) {
   if (size_ >= limit) config_.reject_full();
   if (free_rows() == 0) {
-    const size_t rows = weights_.rows() + 1;
+    const size_t rows = weights().rows() + 1;
     free_.grow(rows);
     if (eviction_) eviction_->grow(rows);
     if (changes_) changes_->grow(rows);
-    weights_.grow(rows);
+    weights().grow(rows);
     free_[0] = static_cast<Row>(rows - 1);
   }
   const Row row = free_[free_rows() - 1];
@@ -212,14 +222,7 @@ void Table::remove(std::span<const Id> ids) noexcept {
     if (changes_) changes_->note_erased(row, ids[i]);
   }
   size_ -= count;
-  clear_state({freed, count});
-}
-
-void Table::clear_state(std::span<const Row> rows) noexcept {
-  for (const auto& weak : states_) {
-    const auto state = weak.lock();
-    for (size_t i = 0; state && i < rows.size(); ++i) state->clear(rows[i]);
-  }
+  values_.discard({freed, count});
 }
 
 }  // namespace hashbag

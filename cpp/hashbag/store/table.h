@@ -8,10 +8,10 @@
 #include "hashbag/core/initial.h"
 #include "hashbag/cpu/index.h"
 #include "hashbag/store/admission.h"
+#include "hashbag/store/cache.h"
 #include "hashbag/store/changes.h"
 #include "hashbag/store/config.h"
 #include "hashbag/store/eviction.h"
-#include "hashbag/store/matrix.h"
 
 namespace hashbag {
 
@@ -23,7 +23,7 @@ struct TableTotals {
   uint64_t expired = 0;
 };
 
-struct TableStats : TableTotals {
+struct TableStats : TableTotals, CacheStats {
   size_t rows;
   size_t weight_bytes;
   size_t state_bytes;
@@ -40,7 +40,7 @@ class Table {
   Table(Table&&) noexcept = default;
 
   const TableConfig& config() const { return config_; }
-  uint32_t dim() const { return weights_.width(); }
+  uint32_t dim() const { return weights().width(); }
   size_t size() const { return size_; }
   TableStats stats() const;
 
@@ -48,7 +48,7 @@ class Table {
   void ids(Id* out) const;
 
   /// Writes one row of `dim()` values for each id; zeros for an id that is absent.
-  void read(std::span<const Id> ids, float* out) const { read(ids, weights_, out); }
+  void read(std::span<const Id> ids, float* out) const { read(ids, weights(), out); }
 
   /// Sets rows, inserting ids as needed; of duplicates the last wins. Throws with nothing changed.
   void write(std::span<const Id> ids, const float* rows);
@@ -63,7 +63,7 @@ class Table {
   uint64_t steps() const { return steps_; }
 
   /// Starts tracking changes, under a token that is not zero.
-  void mark_saved(uint64_t token) { changes_.reset(new Changes(token, weights_.rows())); }
+  void mark_saved(uint64_t token) { changes_.reset(new Changes(token, weights().rows())); }
   /// That token, or zero if the table has changed in a way that is not tracked.
   uint64_t saved_as() const { return changes_ ? changes_->token() : 0; }
   /// The saved ids that have lost their rows since. Some may have new ones.
@@ -85,8 +85,14 @@ class Table {
   bool has_optimizer() const;
   void read(std::span<const Id> ids, const Matrix& from, float* out) const;
 
-  Matrix& weights() { return weights_; }
-  const Matrix& weights() const { return weights_; }
+  RowValues& values() { return values_; }
+  const RowValues& values() const { return values_; }
+  Matrix& weights() { return values_.weights(); }
+  const Matrix& weights() const { return values_.weights(); }
+  /// That which pools and updates the rows; null for the host.
+  Device* device() const { return values_.device(); }
+  /// Whether rows may be read before their lookup, and updated after their step.
+  bool can_wait() const { return values_.direct() && !config_.evicts(); }
   const InitialValues& initial() const { return initial_; }
 
   /// Rises whenever an id loses its row, which voids the rows that earlier lookups found.
@@ -102,6 +108,7 @@ class Table {
  private:
   friend class Assignment;
   friend class Insertion;
+  friend class Store;
   friend class Transfer;
   friend class Turnover;
 
@@ -113,25 +120,18 @@ class Table {
     Extra(Extra&&) noexcept = default;
   };
 
-  /// Optimizers' state, which a copy of the table does not share.
-  struct States : std::vector<std::weak_ptr<Matrix>> {
-    States() = default;
-    States(const States& /*other*/) : States() {}
-    States(States&&) noexcept = default;
-  };
-
-  size_t free_rows() const { return weights_.rows() - 1 - size_; }
+  size_t free_rows() const { return weights().rows() - 1 - size_; }
   Row add(Id id, uint64_t limit);
   void remove(std::span<const Id> ids) noexcept;
-  void clear_state(std::span<const Row> rows) noexcept;
+  void move(const Memory& memory);
+  void make_room();
   /// Gives an empty table the parts and rows that it starts with.
   void populate();
 
   TableConfig config_;
   InitialValues initial_;
   Index index_;
-  Matrix weights_;
-  States states_;
+  RowValues values_;
   size_t size_ = 0;
   /// The rows that no id has. There is room for all, so that erasing cannot fail; it is untouched until then.
   Array<Row> free_;

@@ -1,7 +1,6 @@
 #include "hashbag/store/transfer.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
@@ -53,6 +52,8 @@ Transfer::Chunk Transfer::export_rows(const Table& table, size_t cursor, bool ch
   }
 
   const size_t count = to.ids.size() - room;
+  table.values().flush({rows.data(), count});
+  const SerialIf serial(table.device() != nullptr);
   parallel_ranges(count, kGrain, [&](size_t begin, size_t end) {
     for_each_matrix(table, to, [&](const Matrix& from, std::byte* column) {
       from.gather({&rows[begin], end - begin}, column + begin * from.row_bytes());
@@ -93,14 +94,20 @@ void Transfer::import_rows(Table& table, const Columns& from) {
   Insertion insertion(table, {ids.data(), count}, rows.data());
   insertion.run(kMaxRows);
   for (const Columns::State& state : from.states) state.matrix->grow(table.weights().rows());
+  table.values().release({rows.data(), count});
+  const SerialIf serial(table.device() != nullptr);
 
   parallel_ranges(count, kGrain, [&](size_t begin, size_t end) {
     for_each_matrix(table, from, [&](const Matrix& to, const std::byte* column) {
-      const size_t bytes = to.row_bytes();
-      for (size_t i = begin; i < end; ++i) {
-        __builtin_prefetch(to[rows[std::min(i + kAhead, end - 1)]]);
-        std::memcpy(to[rows[i]], column + positions[i] * bytes, bytes);
+      const std::byte* values = column + positions[begin] * to.row_bytes();
+      Scratch<std::byte> packed;
+      if (count < from.ids.size()) {
+        values = packed.fit((end - begin) * to.row_bytes());
+        for (size_t i = begin; i < end; ++i)
+          std::copy_n(column + positions[i] * to.row_bytes(), to.row_bytes(),
+                      &packed[(i - begin) * to.row_bytes()]);
       }
+      to.put({&rows[begin], end - begin}, values);
     });
   });
   table.touch();

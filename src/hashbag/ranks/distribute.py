@@ -74,14 +74,12 @@ def dismiss(model: torch.nn.Module) -> None:
 def _shard(
     groups: list[TableGroup], job: jobs.Job, bucketing: _engine.Bucketing, exchange: _engine.Exchange
 ) -> None:
-    specs = [spec for group in groups for spec in group.specs]
-    seeds = [group.seed for group in groups for _ in group.specs]
     held = [
         group.export(t) if group.has_changed(t) else None for group in groups for t in range(len(group.specs))
     ]
     for group in groups:
         group.release_store()
-    world = World(job, Shards(job, specs, seeds, bucketing), exchange)
+    world = World(job, Shards(job, groups, bucketing), exchange)
     first = 0
     for group in groups:
         group.use_store(ShardedStore(world, first, len(group.specs)))
@@ -160,7 +158,8 @@ def _facts(groups: list[TableGroup]) -> dict[str, Any]:
         for spec in group.specs:
             fields = spec._asdict() | {"seed": group.seed}
             fields["pooling"] = "mean" if fields.pop("mean") else "sum"
-            fields["placement"] = "remote" if fields.pop("remote") else "host"
+            fields["placement"] = (spec.placement or "host").partition(":")[0]  # each has its own folder
+            del fields["reserve"]
             facts |= {
                 f'{_FIELD_NAMES.get(name, name)} of table "{spec.name}"': v for name, v in fields.items()
             }

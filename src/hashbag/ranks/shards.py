@@ -14,7 +14,7 @@ from hashbag.ranks.errand import Errand
 from hashbag.ranks.job import Job
 from hashbag.ranks.link import Traffic
 from hashbag.tables.arrays import floats, from_dlpack, integers
-from hashbag.tables.config import TableSpec
+from hashbag.tables.group import TableGroup
 
 
 @dataclasses.dataclass
@@ -31,15 +31,14 @@ class Shards:
 
     WRITERS: ClassVar = {"write", "erase", "assign", "write_state", "writing_errand"}
 
-    def __init__(
-        self, job: Job, specs: Sequence[TableSpec], seeds: Sequence[int], bucketing: _engine.Bucketing
-    ) -> None:
-        self.specs = list(specs)
+    def __init__(self, job: Job, groups: Sequence[TableGroup], bucketing: _engine.Bucketing) -> None:
+        self.specs = specs = [spec for group in groups for spec in group.specs]
         self.rank = job.rank
         self.ranks = _engine.Ranks(job.trainers, job.size - job.trainers, job.rank)
-        configs = [spec.native(seed) for spec, seed in zip(specs, seeds, strict=True)]
+        configs = [spec.native(group.seed, group.cache_bytes > 0) for group in groups for spec in group.specs]
+        cache_bytes = sum(group.cache_bytes for group in groups)
         remote = [spec.remote for spec in specs]
-        self.store = _engine.Store(_engine.place(configs, remote, self.ranks, bucketing), 0)
+        self.store = _engine.Store(_engine.place(configs, remote, self.ranks, bucketing), 0, cache_bytes)
         self.client: _engine.Client | None = None
         self.traffic = Traffic()
         self.optimizers: dict[int, ShardOptimizer] = {}

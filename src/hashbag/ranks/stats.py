@@ -7,7 +7,7 @@ import torch
 
 from hashbag.ranks.link import Traffic
 from hashbag.tables.collection import groups_in, world_of
-from hashbag.tables.handle import balance
+from hashbag.tables.handle import balance, hit_rate
 
 
 def stats(model: torch.nn.Module) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def stats(model: torch.nn.Module) -> dict[str, Any]:
     return {
         "rows": sum(rows),
         **{name: sum(by_rank(name)) for name in ("waiting", "admitted", "refused", "evicted", "expired")},
+        "cache_hit_rate": hit_rate({name: sum(by_rank(name)) for name in ("cache_reads", "cache_misses")}),
         "shard_balance": max(balance(rows[:trainers]), balance(rows[trainers:])),
         "bytes_sent": sum(sent),
         "wait_seconds": max(waited[:trainers]),

@@ -26,7 +26,7 @@ Self = TypeVar("Self", bound="Collection")
 class Collection(Tables):
     _state_prefix: ClassVar[str]  # TorchRec's, so that its state dicts load
 
-    def __init__(self, tables: Iterable[Any], device: Device, seed: int) -> None:
+    def __init__(self, tables: Iterable[Any], device: Device, seed: int, cache_bytes: int | None) -> None:
         super().__init__()
         require_cpu(torch.device(device or "cpu"))
         self._configs = list(tables)
@@ -34,7 +34,7 @@ class Collection(Tables):
         if not specs:
             raise ValueError("a collection needs at least one table")
         self.sentinel = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
-        self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel)
+        self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel, _budget(cache_bytes))
         if torch.device(device or "cpu").type != "meta" and not any(spec.remote for spec in specs):
             _ = self._group.store
         self._name_outputs(specs)
@@ -98,6 +98,14 @@ class Collection(Tables):
         state.load(self._group, state_dict, prefix + self._state_prefix, missing_keys, error_msgs)
         ours = state.keys(self._group, prefix + self._state_prefix)
         unexpected_keys[:] = [key for key in unexpected_keys if key not in ours]
+
+
+def _budget(cache_bytes: int | None) -> int:
+    if not hasattr(cache_bytes or 0, "__index__"):
+        raise TypeError(f"cache_bytes must be an integer, but is {cache_bytes!r}")
+    if not 0 <= (budget := operator.index(cache_bytes or 0)) <= 2**48:
+        raise ValueError(f"cache_bytes must be from 0 to 2**48, but is {cache_bytes}")
+    return budget
 
 
 def groups_in(model: torch.nn.Module) -> list[TableGroup]:

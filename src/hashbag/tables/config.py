@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import operator
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,18 +78,32 @@ class TableSpec(NamedTuple):
     init_max: float
     hash_size: int | None
     max_rows: int | None
-    remote: bool = False
+    placement: str | None = None
+    """As in the configuration, with a folder as an absolute path. None follows the model."""
     dtype: str = "fp32"
     admit_after: int | None = None
     evict: str | None = None
     ttl_steps: int | None = None
+    reserve: int = 0
+
+    @property
+    def remote(self) -> bool:
+        return self.placement == "remote"
+
+    @property
+    def memory(self) -> _engine.Memory:
+        """Where it lies until it moves to a device."""
+        kind, _, where = (self.placement or "").partition(":")
+        if kind == "numa":
+            return _engine.Memory.numa(int(where))
+        return _engine.Memory.file(os.fsencode(where)) if kind == "file" else _engine.Memory()
 
     @property
     def row_limit(self) -> int | None:
         """Past this the table is full."""
         return None if self.evict else self.max_rows
 
-    def native(self, seed: int | None = None) -> _engine.TableConfig:
+    def native(self, seed: int | None = None, cacheable: bool = True) -> _engine.TableConfig:
         """A `seed` overrides the store's."""
         return _engine.TableConfig(
             self.name,
@@ -103,6 +118,9 @@ class TableSpec(NamedTuple):
             self.admit_after or 0,
             _engine.Evict[(self.evict or "never").upper()],
             self.ttl_steps,
+            self.memory,
+            self.reserve,
+            cacheable,
             seed,
         )
 
@@ -139,11 +157,12 @@ class _Reader:
             *self.bounds(),
             self.integer("hash_size"),
             self.integer("max_rows"),
-            self.option("placement", "host", "remote") == "remote",
+            self.placement(),
             self.dtype(),
             self.integer("admit_after") or None,
             self.option("evict", "lru", "lfu"),
             self.integer("ttl_steps"),
+            min(self.integer("num_embeddings") or 0, 2**32),
         )
 
     def refuse_foreign_fields(self) -> None:
@@ -161,6 +180,23 @@ class _Reader:
 
     def option(self, field: str, *allowed: str) -> str | None:
         return None if getattr(self.config, field, None) is None else self.choice(field, *allowed)
+
+    def placement(self) -> str | None:
+        value = getattr(self.config, "placement", None)
+        if value is None:
+            return None
+        kind, colon, where = value.partition(":") if isinstance(value, str) else ("", "", "")
+        kind = kind.lower()
+        if not colon and kind in ("device", "host", "remote"):
+            return kind
+        if kind == "numa" and where.isdecimal() and len(where) < 10:
+            return f"numa:{int(where)}"
+        if kind == "file" and where and "\0" not in where:
+            return f"file:{os.path.abspath(os.path.expanduser(where))}"
+        raise ValueError(
+            f'{self.table}: placement must be "device", "host", "remote", "numa:N" or "file:PATH", '
+            f"but is {value!r}"
+        )
 
     def dtype(self) -> str:
         named, dtype = self.choice("data_type", *DTYPES), getattr(self.config, "dtype", None)

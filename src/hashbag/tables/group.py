@@ -39,10 +39,12 @@ class TableGroup:
         specs: Sequence[TableSpec],
         seed: int,
         parameter: torch.nn.Parameter,
+        cache_bytes: int = 0,
         store: _engine.Store | None = None,
     ) -> None:
         self.specs = list(specs)
         self.seed = seed
+        self.cache_bytes = cache_bytes
         _engine.validate([spec.native() for spec in specs])
         if store is not None:
             self.store = store
@@ -60,7 +62,7 @@ class TableGroup:
     def store(self) -> Any:
         """An `_engine.Store`, or a ShardedStore. It is made at first use, so that a `hash_size` table
         which is to be sharded never exists whole."""
-        return _engine.Store([spec.native() for spec in self.specs], self.seed)
+        return _engine.Store([spec.native() for spec in self.specs], self.seed, self.cache_bytes)
 
     def has_changed(self, table: int) -> bool:
         return "store" in vars(self) and bool(self.store.changed(table))
@@ -139,7 +141,11 @@ class TableGroup:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableGroup":
         twin = TableGroup(
-            self.specs, self.seed, copy.deepcopy(self.sentinel.parameter, memo), self.store.copy()
+            self.specs,
+            self.seed,
+            copy.deepcopy(self.sentinel.parameter, memo),
+            self.cache_bytes,
+            self.store.copy(),
         )
         twin.frozen = set(self.frozen)
         return twin
@@ -150,6 +156,7 @@ class TableGroup:
         return {
             "specs": [spec._asdict() for spec in self.specs],
             "seed": self.seed,
+            "cache_bytes": self.cache_bytes,
             "parameter": self.sentinel.parameter,
             "frozen": sorted(self.frozen),
             "rows": [self.export(table) for table in range(len(self.specs))],
@@ -162,7 +169,11 @@ class TableGroup:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TableGroup.__init__(
-            self, [TableSpec(**spec) for spec in state["specs"]], state["seed"], state["parameter"]
+            self,
+            [TableSpec(**spec) for spec in state["specs"]],
+            state["seed"],
+            state["parameter"],
+            state.get("cache_bytes", 0),
         )
         contents = dict(enumerate(state["rows"]))
         for table, past in state.get("histories", {}).items():

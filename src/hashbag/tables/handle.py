@@ -60,7 +60,7 @@ class Table:
         stats: dict[str, Any] = self._group.store.stats(self._index)
         if self._group.world is None:
             stats |= {"shard_rows": [stats["rows"]], "bytes_sent": 0, "wait_seconds": 0.0}
-        return stats | {"shard_balance": balance(stats["shard_rows"])}
+        return stats | {"shard_balance": balance(stats["shard_rows"]), "cache_hit_rate": hit_rate(stats)}
 
     def __repr__(self) -> str:
         # Counting a sharded table's rows takes all trainers, and often only one prints the model.
@@ -75,6 +75,10 @@ class Table:
             return integers(torch.as_tensor(ids), "ids")
         except Exception as error:
             self._group.fail(error)
+
+
+def hit_rate(stats: dict[str, Any]) -> float | None:
+    return max(1 - stats["cache_misses"] / stats["cache_reads"], 0.0) if stats["cache_reads"] else None
 
 
 def balance(rows: Sequence[int]) -> float:

@@ -13,9 +13,15 @@ class EmbeddingBagCollection(Collection, Pooled):
     _state_prefix = "embedding_bags."
 
     def __init__(
-        self, tables: Iterable[Any], is_weighted: bool = False, device: Device = None, *, seed: int = 0
+        self,
+        tables: Iterable[Any],
+        is_weighted: bool = False,
+        device: Device = None,
+        *,
+        seed: int = 0,
+        cache_bytes: int | None = None,
     ) -> None:
-        super().__init__(tables, device, seed)
+        super().__init__(tables, device, seed, cache_bytes)
         self._is_weighted = is_weighted
 
 
@@ -25,7 +31,13 @@ class EmbeddingCollection(Collection, Unpooled):
     _state_prefix = "embeddings."
 
     def __init__(
-        self, tables: Iterable[Any], device: Device = None, need_indices: bool = False, *, seed: int = 0
+        self,
+        tables: Iterable[Any],
+        device: Device = None,
+        need_indices: bool = False,
+        *,
+        seed: int = 0,
+        cache_bytes: int | None = None,
     ) -> None:
-        super().__init__(tables, device, seed)
+        super().__init__(tables, device, seed, cache_bytes)
         self._need_indices = need_indices
