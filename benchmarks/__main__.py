@@ -14,7 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import hashbag as hb
-from benchmarks import checkpoints, memory, pipeline, ranks, report, serving, speed, traffic, turnover
+from benchmarks import (
+    checkpoints,
+    memory,
+    pipeline,
+    placement,
+    ranks,
+    report,
+    serving,
+    speed,
+    traffic,
+    turnover,
+)
 from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, STREAM, UNIFORM, WORKLOADS, Workload
 
 Measure = Callable[..., Iterator[speed.Result]]
@@ -35,6 +46,7 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "prefetch": (pipeline.prefetch, WORKLOADS),
     "near-memory": (pipeline.near_memory, (UNIFORM,)),
     "world": (ranks.world, (CRITEO,)),
+    "files": (placement.files, placement.WORKLOADS),
     "checkpoints": (checkpoints.save_and_load, ()),
     "serving": (serving.lookups, serving.MODELS),
 }

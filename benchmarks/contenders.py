@@ -28,12 +28,15 @@ class Hashbag:
 
     name = "hashbag"
 
-    def __init__(self, workload: Workload, optimizer: str, memory_ranks: int = 0, **config: Any) -> None:
+    def __init__(
+        self, workload: Workload, optimizer: str, memory_ranks: int = 0, cache_bytes: int = 0, **config: Any
+    ) -> None:
         self.workload = workload
         self.keys = workload.table_names()
         config |= {"placement": "remote"} if memory_ranks else {}
         self.tables = hb.EmbeddingBagCollection(
-            [hb.EmbeddingBagConfig(name=key, embedding_dim=workload.dim, **config) for key in self.keys]
+            [hb.EmbeddingBagConfig(name=key, embedding_dim=workload.dim, **config) for key in self.keys],
+            cache_bytes=cache_bytes,
         )
         self.rank, self.trainers = 0, 1
         if dist.is_initialized():

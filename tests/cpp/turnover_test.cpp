@@ -14,8 +14,8 @@ namespace {
 
 /// One table under Adagrad, whose gradients are all ones.
 struct Trained {
-  explicit Trained(TableConfig config)
-      : store({std::move(config)}), optimizer(store, Algorithm::kAdagrad, {0}) {}
+  explicit Trained(TableConfig config, size_t cache_bytes = 0)
+      : store({std::move(config)}, 0, cache_bytes), optimizer(store, Algorithm::kAdagrad, {0}) {}
 
   void step(const std::vector<Id>& ids) {
     const std::vector<int32_t> lengths(ids.size(), 1);
@@ -148,6 +148,29 @@ TEST(Transfer, ACopyTrainsOnWithTheSameBitsInEveryFormatAndWidth) {
       }
     }
   });
+}
+
+TEST(Cache, ATableInAFileBehindATinyCacheHasTheBitsOfOneOnTheHeap) {
+  for (const Format format : {Format::kFp32, Format::kBf16}) {
+    TableConfig config{.name = "t", .dim = 37, .max_rows = 1500, .format = format, .evict = Evict::kLru};
+    Trained plain(config);
+    config.memory = {.kind = Memory::Kind::kFile, .folder = testing::TempDir()};
+    Trained cached(config, 100'000);
+    std::mt19937_64 random(3);  // NOLINT(bugprone-random-generator-seed)
+    for (int step = 0; step < 40; ++step) {
+      const std::vector<Id> ids = skewed(random, 250, 5000);
+      for (Trained* each : {&plain, &cached}) {
+        each->step(ids);
+        if (step % 7 == 0) each->table().erase(std::span(ids).first(20));
+      }
+      if (step == 20) cached.store.move(0, {});
+      if (step == 25) cached.store.move(0, config.memory);
+    }
+    EXPECT_GT(cached.table().stats().cache_misses, 500);
+    Trained copy(plain.table().config());
+    transfer(cached, copy, false);
+    EXPECT_EQ(copy.rows(), plain.rows());
+  }
 }
 
 TEST(Transfer, ChangesAreTheTouchedRowsAndTheSavedIdsThatWent) {
