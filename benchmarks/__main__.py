@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
     parser.add_argument(
-        "--workloads", nargs="+", choices=[w.name for w in WORKLOADS + ONE_TABLE + serving.MODELS]
+        "--workloads", nargs="+", choices=sorted({w.name for _, some in SECTIONS.values() for w in some})
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the step section's chart to this PNG file")

@@ -1,6 +1,7 @@
 """Tables of 3 GiB in files, behind a cache of 1 GiB, against the same tables on the heap."""
 
 import dataclasses
+import itertools
 import statistics
 import tempfile
 from collections import defaultdict
@@ -27,9 +28,9 @@ def files(workload: Workload, rounds: int) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         before, placement = status("RssAnon"), f"file:{folder}"
         cached = Hashbag(workload, "RowwiseAdagrad", cache_bytes=CACHE_BYTES, placement=placement).fill()
-        seed = 0
+        seeds = itertools.count(1)
         while _total(cached, "cache_bytes") < 0.99 * CACHE_BYTES:
-            one_pass(cached.step, map(cached.prepare, workload.batches(seed := seed + 1)))
+            one_pass(cached.step, map(cached.prepare, workload.batches(next(seeds))))
         anonymous = status("RssAnon") - before
         reads, misses = _total(cached, "cache_reads"), _total(cached, "cache_misses")
 
@@ -38,7 +39,7 @@ def files(workload: Workload, rounds: int) -> Iterator[Result]:
         times = defaultdict(list)
         for threads in THREADS * rounds:
             torch.set_num_threads(threads)
-            batches = [cached.prepare(batch) for batch in workload.batches(seed := seed + 1)]
+            batches = [cached.prepare(batch) for batch in workload.batches(next(seeds))]
             for name, contender in contenders.items():
                 times[threads, name] += one_pass(contender.step, batches)
         hit_rate = 1 - (_total(cached, "cache_misses") - misses) / (_total(cached, "cache_reads") - reads)
