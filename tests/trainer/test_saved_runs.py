@@ -98,11 +98,13 @@ def test_export_writes_serving_files_and_parquet(trained, tmp_path):
 @pytest.mark.parametrize(
     "command", [["inspect"], ["export", "--out", "unwritten.hb"]], ids=lambda words: words[0]
 )
-def test_a_damaged_or_missing_checkpoint_is_named(trained, tmp_path, command):
+def test_a_damaged_or_missing_checkpoint_is_named(trained, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert str(tmp_path) in refusal(*command, tmp_path)
     shutil.copytree(trained[1], tmp_path / "out")
-    part = max((tmp_path / "out").glob("*.safetensors"), key=lambda path: path.stat().st_size)
-    part.write_bytes(part.read_bytes()[:-1] + b"\x7f")
+    part = min((tmp_path / "out").glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    content = part.read_bytes()
+    part.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert part.name in refusal(*command, tmp_path / "out")
 
 
