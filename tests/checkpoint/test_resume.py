@@ -37,7 +37,8 @@ def _resume(path):
     Run(1).load(path).train(*range(5, 10)).save(path, incremental=True)
 
 
-def test_a_new_process_resumes_to_the_same_bits(tmp_path):
+def test_a_new_process_resumes_to_the_same_bits(tmp_path, set_threads):
+    set_threads(1)  # as in the pool; torch rounds its own layers by the thread count
     Run().train(*range(5)).save(tmp_path / "saved")
     with Pool(1, tmp_path) as pool:
         pool.run(_resume, tmp_path / "saved")
