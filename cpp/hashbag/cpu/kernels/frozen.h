@@ -62,6 +62,7 @@ class RecordStream {
         end_(end),
         bytes_(least<size_t>(sizeof(Id) + row_size, 1024)),
         straddles_(straddles(bytes_)),
+        large_(table.hash.all_slots() * table.stride > (size_t{24} << 20)),
         lead_(row_size <= 128   ? kRing / 2
               : row_size <= 512 ? 16
                                 : 4),
@@ -118,8 +119,13 @@ class RecordStream {
   }
 
   HASHBAG_SHARED void prefetch(const std::byte* record) const {
-    for (size_t at = 0; at < bytes_; at += 64) __builtin_prefetch(record + at);
-    if (straddles_) __builtin_prefetch(record + bytes_ - 1);
+    large_ ? prefetch_lines<0>(record) : prefetch_lines<3>(record);
+  }
+
+  template <int kLocality>
+  HASHBAG_SHARED void prefetch_lines(const std::byte* record) const {
+    for (size_t at = 0; at < bytes_; at += 64) __builtin_prefetch(record + at, 0, kLocality);
+    if (straddles_) __builtin_prefetch(record + bytes_ - 1, 0, kLocality);
   }
 
   const FrozenRows table_;
@@ -127,6 +133,7 @@ class RecordStream {
   size_t end_;
   size_t bytes_;
   bool straddles_;
+  bool large_;  // too large to cache, so its records should not push the pilots out
   size_t lead_;
   size_t steady_end_;  // up to here, every stage has work
   Rings& rings_;
