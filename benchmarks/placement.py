@@ -30,7 +30,7 @@ def files(workload: Workload, rounds: int) -> Iterator[Result]:
         cached = Hashbag(workload, "RowwiseAdagrad", cache_bytes=CACHE_BYTES, placement=placement).fill()
         seeds = itertools.count(1)
         while _total(cached, "cache_bytes") < 0.99 * CACHE_BYTES:
-            one_pass(cached.step, map(cached.prepare, workload.batches(next(seeds))))
+            one_pass(cached.step, map(cached.prepare, workload.shortened(5).batches(next(seeds))))
         anonymous = status("RssAnon") - before
         reads, misses = _total(cached, "cache_reads"), _total(cached, "cache_misses")
 

@@ -22,7 +22,7 @@ Assignment::Assignment(Table& table, std::span<const Id> ids, Matrix& to, Others
   // A replacement may pass max_rows until the others have gone.
   insertion_.run(others == Others::kGo ? kMaxRows : table.config().own_limit());
   to.grow(table.weights().rows());
-  table.values().release({rows_.data(), count_});
+  homes_ = table.values().release({rows_.data(), count_});
   if (others == Others::kGo && !table.config().hash_size && table.size() > insertion_.added()) list_others();
 }
 
@@ -72,7 +72,7 @@ void Assignment::apply(const float* values) noexcept {
         mine[found] = i;
         found += (hash * writers) >> 32 == writer ? 1 : 0;
       }
-      to_.scatter(values, {mine.data(), found}, rows_.data());
+      to_.scatter(values, {mine.data(), found}, homes_.data());
     }
   });
   if (!others_.empty()) table_.erase(others_);

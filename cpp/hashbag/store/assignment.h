@@ -28,6 +28,7 @@ class Assignment {
   Matrix& to_;
   size_t count_;
   Scratch<Row> rows_;
+  Scratch<Row> homes_;
   Insertion insertion_;
   std::vector<Id> others_;
 };

@@ -120,7 +120,12 @@ bool Cache::try_fill(std::span<const Need> needs, Purpose purpose) {
   uint16_t* next_misses = misses.data();
   for (const Need& need : needs) {
     Tenant& tenant = tenants_[need.tenant];
-    tenant.entries.grow(tenant.values->weights().rows());
+    RowValues& values = *tenant.values;
+    tenant.entries.grow(values.weights().rows());
+    if (purpose == Purpose::kUpdate && values.weights().memory().kind == Memory::Kind::kFile) {
+      values.for_each_state([&](const auto& state) { state->grow(values.weights().rows()); });
+      values.homes_.grow(values.weights().rows());
+    }
     for (size_t first = 0; first < need.rows.size(); first += kPiece) {
       const std::span rows = need.rows.subspan(first, std::min(kPiece, need.rows.size() - first));
       pieces.push_back(
@@ -135,6 +140,8 @@ bool Cache::try_fill(std::span<const Need> needs, Purpose purpose) {
     Piece& piece = pieces[p];
     Entry* const entries = tenants_[piece.need.tenant].entries.data();
     const std::span<const Row> rows = piece.need.rows;
+    Homes& homes = tenants_[piece.need.tenant].values->homes_;
+    const uint32_t leaves = homes.shuffled() ? changed : 0;
     size_t missed = 0;
     for (size_t i = 0; i < rows.size(); ++i) {
       __builtin_prefetch(entries + rows[std::min(i + kAhead, rows.size() - 1)]);
@@ -144,6 +151,7 @@ bool Cache::try_fill(std::span<const Need> needs, Purpose purpose) {
       const uint32_t before = __atomic_load_n(&entry.mark, __ATOMIC_RELAXED);
       if (const uint32_t after = place != kNoRow ? mark | (before & 3) : 0; after != before)
         __atomic_store_n(&entry.mark, after, __ATOMIC_RELAXED);
+      if ((leaves & ~before) != 0 && place != kNoRow) homes.leave(rows[i]);
       piece.misses[missed] = static_cast<uint16_t>(i);
       missed += place == kNoRow ? 1 : 0;
     }
@@ -185,6 +193,8 @@ bool Cache::try_fill(std::span<const Need> needs, Purpose purpose) {
     if (purpose == Purpose::kLookup || purpose == Purpose::kAhead)
       tenant.stats.cache_misses += tenant.wanted.size();
     if (!tenant.wanted.empty()) transfer(tenant, tenant.wanted, true);
+    for (size_t i = 0; changed != 0 && tenant.values->homes_.shuffled() && i < tenant.wanted.size(); ++i)
+      tenant.values->homes_.leave(tenant.wanted[i]);
   }
   for (const Piece& piece : pieces) {
     Tenant& tenant = tenants_[piece.need.tenant];
@@ -239,7 +249,11 @@ bool Cache::add_slot(Size& size, size_t limit) {
 void Cache::forget(uint32_t tenant, std::span<const Row> rows) noexcept {
   Tenant& own = tenants_[tenant];
   for (const Row row : rows) {
-    if (row < own.entries.size()) own.held -= std::exchange(own.entries[row], {}).place != kNoRow ? 1 : 0;
+    if (row >= own.entries.size()) continue;
+    const Entry entry = std::exchange(own.entries[row], {});
+    if (entry.place == kNoRow) continue;
+    --own.held;
+    if ((entry.mark & kChanged) != 0 && own.values->homes_.shuffled()) own.values->homes_.settle(row);
   }
 }
 

@@ -29,14 +29,16 @@ void Cache::transfer(Tenant& tenant, std::span<const Row> rows, bool inwards) {
     std::array<Row, kMostRows> room;
     const std::span places = std::span(room).first(some.size());
     std::ranges::transform(some, places.begin(), [&](Row row) { return tenant.entries[row].place; });
+    std::array<Row, kMostRows> homes;
+    tenant.values->homes_.locate(some, homes.data());
     std::byte* const values = staging + static_cast<size_t>(worker) * piece * slot_bytes;
     const auto copy = [&](const Matrix& matrix) {
       if (inwards) {
-        matrix.gather(some, values);
+        matrix.gather({homes.data(), some.size()}, values);
         put_rows(device(), view(number, matrix), places, values);
       } else {
         get_rows(device(), view(number, matrix), places, values);
-        matrix.put(some, values);
+        matrix.put({homes.data(), some.size()}, values);
       }
     };
     copy(tenant.values->weights());
@@ -49,7 +51,16 @@ void Cache::transfer(Tenant& tenant, std::span<const Row> rows, bool inwards) {
 void Cache::write_back(Tenant& tenant) {
   std::erase_if(tenant.leaving, [&](Row row) { return (tenant.entries[row].mark & kChanged) == 0; });
   if (tenant.leaving.empty()) return;
-  transfer(tenant, tenant.leaving, false);
+  Homes& homes = tenant.values->homes_;
+  if (homes.shuffled()) {
+    for (const Row row : tenant.leaving) homes.settle(row);
+  }
+  try {
+    transfer(tenant, tenant.leaving, false);
+  } catch (...) {
+    for (size_t i = 0; homes.shuffled() && i < tenant.leaving.size(); ++i) homes.leave(tenant.leaving[i]);
+    throw;
+  }
   for (const Row row : tenant.leaving) tenant.entries[row].mark &= ~kChanged;
 }
 

@@ -61,7 +61,7 @@ void Insertion::initialize() const noexcept {
       rows[count] = rows_[i];
       count += is_new_[i] ? 1 : 0;
     }
-    table_.weights().initialize(table_.initial(), ids.data(), rows.data(), count);
+    table_.values().initialize(table_.initial(), ids.data(), {rows.data(), count});
   }
 }
 

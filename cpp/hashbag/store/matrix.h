@@ -20,7 +20,6 @@ class Matrix {
     grow(1);
   }
   Matrix(const Matrix& other, Memory memory);
-  Matrix(const Matrix& other) : Matrix(other, other.memory()) {}
   Matrix(Matrix&&) noexcept = default;
   Matrix& operator=(Matrix&&) noexcept = default;
 

@@ -72,10 +72,8 @@ TableStats Table::stats() const {
   TableStats stats{totals_, {}, size_, rows * weights().row_bytes(), 0, 0, 0, 0};
   values_.for_each_state([&](const auto& state) { stats.state_bytes += rows * state->row_bytes(); });
   if (!config_.hash_size) stats.index_bytes = index_.bytes();
-  if (const Cache* cache = values_.cache()) {
-    static_cast<CacheStats&>(stats) = cache->stats(values_.tenant());
-    stats.index_bytes += cache->index_bytes(values_.tenant());
-  }
+  stats.index_bytes += values_.index_bytes();
+  if (const Cache* cache = values_.cache()) static_cast<CacheStats&>(stats) = cache->stats(values_.tenant());
   if (eviction_) stats.policy_bytes += eviction_->bytes();
   if (admission_) {
     stats.policy_bytes += admission_->bytes();
@@ -132,8 +130,7 @@ void Table::read(std::span<const Id> ids, const Matrix& from, float* out) const 
     std::array<Row, kGrain> rows;
     const size_t count = end - begin;
     find(ids.subspan(begin, count), rows.data());
-    values_.flush({rows.data(), count});
-    from.read({rows.data(), count}, out + begin * width);
+    from.read({values_.flush({rows.data(), count}).data(), count}, out + begin * width);
   });
 }
 
@@ -146,10 +143,10 @@ void Table::erase(std::span<const Id> ids) {
   if (config_.hash_size) {
     for (const Id id : ids) {
       const Id key = fold(id, *config_.hash_size);
-      const auto row = static_cast<Row>(config_.shards.place_of(key) + 1);
+      auto row = static_cast<Row>(config_.shards.place_of(key) + 1);
       values_.discard({&row, 1});
-      weights().initialize(initial_, &key, &row, 1);
       if (changes_) changes_->note_changed({&row, 1});
+      values_.initialize(initial_, &key, {&row, 1});
     }
     return;
   }

@@ -52,11 +52,11 @@ Transfer::Chunk Transfer::export_rows(const Table& table, size_t cursor, bool ch
   }
 
   const size_t count = to.ids.size() - room;
-  table.values().flush({rows.data(), count});
+  const Scratch<Row> homes = table.values().flush({rows.data(), count});
   const SerialIf serial(table.device() != nullptr);
   parallel_ranges(count, kGrain, [&](size_t begin, size_t end) {
     for_each_matrix(table, to, [&](const Matrix& from, std::byte* column) {
-      from.gather({&rows[begin], end - begin}, column + begin * from.row_bytes());
+      from.gather({&homes[begin], end - begin}, column + begin * from.row_bytes());
     });
     for (size_t i = begin; to.uses != nullptr && table.eviction_ && i < end; ++i) {
       const Use& use = (*table.eviction_)[rows[i]];
@@ -94,7 +94,7 @@ void Transfer::import_rows(Table& table, const Columns& from) {
   Insertion insertion(table, {ids.data(), count}, rows.data());
   insertion.run(kMaxRows);
   for (const Columns::State& state : from.states) state.matrix->grow(table.weights().rows());
-  table.values().release({rows.data(), count});
+  const Scratch<Row> homes = table.values().release({rows.data(), count});
   const SerialIf serial(table.device() != nullptr);
 
   parallel_ranges(count, kGrain, [&](size_t begin, size_t end) {
@@ -107,7 +107,7 @@ void Transfer::import_rows(Table& table, const Columns& from) {
           std::copy_n(column + positions[i] * to.row_bytes(), to.row_bytes(),
                       &packed[(i - begin) * to.row_bytes()]);
       }
-      to.put({&rows[begin], end - begin}, values);
+      to.put({&homes[begin], end - begin}, values);
     });
   });
   table.touch();

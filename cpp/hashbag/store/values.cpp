@@ -1,18 +1,32 @@
 #include "hashbag/store/values.h"
 
+#include <array>
+#include <numeric>
+
 #include "hashbag/store/cache.h"
 
 namespace hashbag {
-namespace {
 
-const Matrix& flushed(const RowValues& values) {
-  if (values.cache() != nullptr) values.cache()->flush();
-  return values.weights();
+RowValues::RowValues(const RowValues& other)
+    : weights_(other.copy(other.weights_, other.weights_.memory())) {}
+
+Matrix RowValues::copy(const Matrix& matrix, const Memory& memory) const {
+  if (cache_ != nullptr) cache_->flush();
+  if (!homes_.shuffled()) return {matrix, memory};
+  Matrix ordered(matrix.width(), matrix.format(), memory);
+  ordered.grow(weights_.rows());
+  std::array<Row, 512> rows;
+  std::array<Row, 512> homes;
+  const Scratch<std::byte> values(rows.size() * matrix.row_bytes());
+  for (size_t first = 0; first < weights_.rows(); first += rows.size()) {
+    const std::span some = std::span(rows).first(std::min(rows.size(), weights_.rows() - first));
+    std::iota(some.begin(), some.end(), static_cast<Row>(first));
+    homes_.locate(some, homes.data());
+    matrix.gather({homes.data(), some.size()}, values.data());
+    ordered.put(some, values.data());
+  }
+  return ordered;
 }
-
-}  // namespace
-
-RowValues::RowValues(const RowValues& other) : weights_(flushed(other)) {}
 
 std::shared_ptr<Matrix> RowValues::new_state(uint32_t width) {
   auto state = std::make_shared<Matrix>(width, Format::kFp32, weights_.memory());
@@ -24,18 +38,36 @@ std::shared_ptr<Matrix> RowValues::new_state(uint32_t width) {
 
 Device* RowValues::device() const { return cache_ != nullptr ? cache_->device() : weights_.device(); }
 
-void RowValues::flush(std::span<const Row> rows) const {
-  if (cache_ != nullptr) cache_->flush(tenant_, rows);
+size_t RowValues::index_bytes() const {
+  return homes_.bytes() + (cache_ != nullptr ? cache_->index_bytes(tenant_) : 0);
 }
 
-void RowValues::release(std::span<const Row> rows) {
-  flush(rows);
+Scratch<Row> RowValues::flush(std::span<const Row> rows) const {
+  Scratch<Row> homes(rows.size());
+  if (cache_ != nullptr) cache_->flush(tenant_, rows);
+  homes_.locate(rows, homes.data());
+  return homes;
+}
+
+Scratch<Row> RowValues::release(std::span<const Row> rows) {
+  Scratch<Row> homes = flush(rows);
   if (cache_ != nullptr) cache_->forget(tenant_, rows);
+  return homes;
+}
+
+void RowValues::initialize(const InitialValues& initial, const Id* ids, std::span<Row> rows) noexcept {
+  if (homes_.shuffled()) homes_.locate(rows, rows.data());
+  weights_.initialize(initial, ids, rows.data(), rows.size());
 }
 
 void RowValues::discard(std::span<const Row> rows) noexcept {
   if (cache_ != nullptr) cache_->forget(tenant_, rows);
-  for_each_state([&](const auto& state) { state->clear(rows); });
+  std::array<Row, 2048> homes;
+  for (size_t first = 0; first < rows.size(); first += homes.size()) {
+    const std::span some = rows.subspan(first, std::min(homes.size(), rows.size() - first));
+    homes_.locate(some, homes.data());
+    for_each_state([&](const auto& state) { state->clear({homes.data(), some.size()}); });
+  }
 }
 
 void RowValues::reset(bool weights_too) {
@@ -43,13 +75,15 @@ void RowValues::reset(bool weights_too) {
   if (cache_ != nullptr) cache_->empty();
   for_each_state([&](const auto& state) { *state = emptied(*state); });
   if (weights_too) weights_ = emptied(weights_);
+  homes_ = {};
 }
 
 void RowValues::move(const Memory& memory) {
-  Matrix weights(weights_, memory);
+  Matrix weights = copy(weights_, memory);
   std::vector<std::pair<std::shared_ptr<Matrix>, Matrix>> states;
-  for_each_state([&](const auto& state) { states.emplace_back(state, Matrix(*state, memory)); });
+  for_each_state([&](const auto& state) { states.emplace_back(state, copy(*state, memory)); });
   weights_ = std::move(weights);
+  homes_ = {};
   for (auto& [state, moved] : states) *state = std::move(moved);
 }
 

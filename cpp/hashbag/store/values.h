@@ -1,11 +1,13 @@
 // All the numbers of one table's rows: its weights and its optimizers' state, in their memory and maybe in a
-// cache. Whoever reads or writes a matrix directly first calls `flush` or `release` for those rows.
+// cache. Whoever reads or writes a matrix directly asks `flush` or `release` where in it those rows are.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "hashbag/cpu/scratch.h"
+#include "hashbag/store/homes.h"
 #include "hashbag/store/matrix.h"
 
 namespace hashbag {
@@ -37,11 +39,14 @@ class RowValues {
   bool direct() const { return cache_ == nullptr && weights_.device() == nullptr; }
   Cache* cache() const { return cache_; }
   uint32_t tenant() const { return tenant_; }
+  size_t index_bytes() const;
 
-  /// Brings the matrices up to date with the cache.
-  void flush(std::span<const Row> rows) const;
+  /// Brings the matrices up to date with the cache, and returns where the rows lie in them.
+  [[nodiscard]] Scratch<Row> flush(std::span<const Row> rows) const;
   /// The same, and takes the rows out of the cache.
-  void release(std::span<const Row> rows);
+  [[nodiscard]] Scratch<Row> release(std::span<const Row> rows);
+  /// For rows that are not in the cache. It overwrites `rows`.
+  void initialize(const InitialValues& initial, const Id* ids, std::span<Row> rows) noexcept;
   /// For rows that lose their values: takes them out of the cache, and zeroes their state.
   void discard(std::span<const Row> rows) noexcept;
   /// Zeroes all state and, with `weights_too`, leaves no rows.
@@ -53,7 +58,11 @@ class RowValues {
  private:
   friend class Cache;
 
+  /// With every row at its own number.
+  Matrix copy(const Matrix& matrix, const Memory& memory) const;
+
   Matrix weights_;
+  Homes homes_;
   std::vector<std::weak_ptr<Matrix>> states_;
   Cache* cache_ = nullptr;
   uint32_t tenant_ = 0;
