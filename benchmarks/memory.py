@@ -27,7 +27,7 @@ def _stolen() -> int:
     return int(Path("/proc/stat").read_text().split()[8])
 
 
-def _baseline() -> int:
+def baseline_bytes() -> int:
     """Resident bytes once torch has loaded all that a step needs. Also resets the peak."""
     warm = Hashbag(Workload("warm-up", (1,), DIM, (1,), BATCH), "RowwiseAdagrad")
     warm.step(warm.prepare([torch.arange(BATCH)]))
@@ -43,7 +43,7 @@ def growth() -> Iterator[Result]:
     that step. It includes the index, the batch's outputs and scratch, and the unused ends of huge pages.
     """
     ours = Hashbag(Workload("growth", (1,), DIM, (1,), BATCH), "RowwiseAdagrad")
-    baseline = _baseline()
+    baseline = baseline_bytes()
     rows = 0
     stages = []
     for millions in STAGES:
@@ -72,7 +72,7 @@ def growth() -> Iterator[Result]:
 
 def small_tables() -> Iterator[Result]:
     """1,000 tables of 10 rows, after a step of Adam."""
-    baseline = _baseline()
+    baseline = baseline_bytes()
     ours = Hashbag(Workload("small", (10,) * 1000, 64, (1,) * 1000, 10), "Adam")
     ours.step(ours.prepare([torch.arange(10)] * 1000))
     yield {"tables": 1000, "rows each": 10, "peak MB": (status("VmHWM") - baseline) / 1e6}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.contenders import Hashbag
-from benchmarks.memory import status
+from benchmarks.memory import baseline_bytes, status
 from benchmarks.speed import THREADS, Result, one_pass
 from benchmarks.workloads import CRITEO, Workload
 
@@ -25,6 +25,7 @@ WORKLOADS = (
 
 def files(workload: Workload, rounds: int) -> Iterator[Result]:
     """Mean times, on new batches, once the cache is full and every miss evicts. The files are in TMPDIR."""
+    baseline_bytes()
     with tempfile.TemporaryDirectory() as folder:
         before, placement = status("RssAnon"), f"file:{folder}"
         cached = Hashbag(workload, "RowwiseAdagrad", cache_bytes=CACHE_BYTES, placement=placement).fill()
