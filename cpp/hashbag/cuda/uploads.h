@@ -8,7 +8,7 @@
 
 namespace hashbag::cuda {
 
-/// Host arrays that are on the device for as long as this lives.
+/// Arrays that are on the device for as long as this lives.
 class Uploads {
  public:
   explicit Uploads(const Call& call) : call_(call) {}
@@ -19,13 +19,21 @@ class Uploads {
     return values == nullptr ? nullptr : keep(call_.upload(values + first, count));
   }
   template <typename T>
-  const T* add(const std::vector<T>& values) {
+  T* add(const std::vector<T>& values) {
     return keep(call_.upload(values));
   }
   template <typename T>
   const T* add_one(const T& value) {
     return add(&value, 0, 1);
   }
+
+  template <typename T>
+  T* add_unset(size_t count) {
+    return keep(call_.allocate<T>(count));
+  }
+
+  /// Hands the arrays over, to outlive this.
+  Pinned release() { return std::move(held_); }
 
   /// The range's bags and positions are counted from its first.
   PoolTasks add(const BagRange& range, float* out, size_t stride) {
@@ -66,7 +74,7 @@ class Uploads {
               .most_entries = range.count,
               .most_shares = static_cast<uint32_t>(shares.size()),
               .widest = range.dim};
-    sums.partials = keep(call_.allocate<float>(partial_floats(sums)));
+    sums.partials = add_unset<float>(partial_floats(sums));
     return sums;
   }
 
@@ -83,7 +91,7 @@ class Uploads {
   }
 
   const Call& call_;
-  std::vector<std::shared_ptr<const void>> held_;
+  Pinned held_;
 };
 
 }  // namespace hashbag::cuda

@@ -10,11 +10,11 @@ namespace cub {
 
 struct DeviceRadixSort {
   static cudaError_t SortPairs(void* workspace, size_t& bytes, const uint32_t* keys, uint32_t* sorted_keys,
-                               const uint32_t* values, uint32_t* sorted_values, int count, int first_bit,
+                               const uint32_t* values, uint32_t* sorted_values, uint32_t count, int first_bit,
                                int end_bit, cudaStream_t stream) {
     if (workspace == nullptr) return bytes = 1, cudaSuccess;
     return hashbag::emulator::launch(stream, [=] {
-      std::vector<uint64_t> order(static_cast<size_t>(count));  // the key's bits, then the position
+      std::vector<uint64_t> order(count);  // the key's bits, then the position
       for (size_t i = 0; i < order.size(); ++i)
         order[i] = (keys[i] & ((uint64_t{1} << end_bit) - 1)) >> first_bit << 32 | i;
       std::sort(order.data(), order.data() + count);

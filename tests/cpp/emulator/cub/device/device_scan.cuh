@@ -10,7 +10,7 @@ namespace cub {
 struct DeviceScan {
   template <typename T, typename Add>
   static cudaError_t ExclusiveScan(void* workspace, size_t& bytes, const T* from, T* to, Add add, T first,
-                                   int count, cudaStream_t stream) {
+                                   uint32_t count, cudaStream_t stream) {
     if (workspace == nullptr) return bytes = 1, cudaSuccess;
     return hashbag::emulator::launch(stream,
                                      [=] { std::exclusive_scan(from, from + count, to, first, add); });

@@ -1,0 +1,132 @@
+// What a Resident does with its kept gradients.
+#include <algorithm>
+
+#include "hashbag/core/errors.h"
+#include "hashbag/cuda/norm.h"
+#include "hashbag/cuda/resident_state.h"
+
+namespace hashbag::cuda {
+namespace {
+
+Sums sums_of(const PlanView& plan, const Target* targets, uint32_t widest, Uploads& uploads) {
+  Sums sums{.count = plan.ranks + plan.occurrences,
+            .entries = plan.entries,
+            .starts = plan.starts,
+            .shares = plan.sorted_shares,
+            .targets = targets,
+            .most_entries = plan.occurrences,
+            .most_shares = plan.occurrences,
+            .widest = widest};
+  sums.partials = uploads.add_unset<float>(partial_floats(sums));
+  return sums;
+}
+
+}  // namespace
+
+bool Resident::has_gradient(size_t t) const { return holds(t) && state_->kept[t].present; }
+void Resident::drop_gradient(size_t t) { state_->kept.drop(t); }
+void Resident::scale_gradients(float scale) { state_->kept.scale(scale); }
+
+bool Resident::overflowed(std::span<const uint32_t> tables) {
+  State& s = *state_;
+  KeptGradients::Chosen chosen(s.mirrors.size());
+  for (const uint32_t t : tables) chosen.at(t) = has_gradient(t);
+  if (std::ranges::count(chosen, true) == 0) return false;
+  const bool overflowed = s.kept.overflowed(Call(s.gpu), chosen);
+  s.raise_fault();
+  return overflowed;
+}
+
+double Resident::squared_gradient_norm(std::span<const float> scales) {
+  State& s = *state_;
+  const size_t tables = s.mirrors.size();
+  if (scales.size() != tables) reject("there are ", scales.size(), " scales for ", tables, " tables");
+  KeptGradients::Chosen chosen(tables);
+  std::vector<Target> targets(tables);
+  uint32_t widest = 0;
+  for (size_t t = 0; t < tables; ++t) {
+    if (!has_gradient(t)) continue;
+    chosen[t] = true;
+    targets[t].table.width = s.store.table(t).dim();
+    targets[t].coefficients.gradient_scale = scales[t] * s.kept[t].scale;
+    widest = std::max(widest, targets[t].table.width);
+  }
+  if (widest == 0) return 0;
+  const Call call(s.gpu);
+  s.push(call);
+  Uploads uploads(call);
+  const PlanView plan = s.kept.plan(call, uploads, chosen, s.views.get());
+  const double norm = fetch_squared_norm(call, sums_of(plan, uploads.add(targets), widest, uploads), true);
+  s.raise_fault();
+  return norm;
+}
+
+void Resident::step(Optimizer& optimizer, std::span<const Hyperparameters> settings) {
+  State& s = *state_;
+  optimizer.validate(settings);
+  const Call call(s.gpu, &s.pinned);
+  s.begin(call);
+  const size_t tables = s.mirrors.size();
+  std::vector<uint32_t> stepped;
+  KeptGradients::Chosen chosen(tables);
+  std::vector<Order> orders(tables);
+  uint32_t widest = 0;
+  bool must_wait = false;
+  for (size_t i = 0; i < settings.size(); ++i) {
+    const uint32_t t = optimizer.tables()[i];
+    if (!has_gradient(t)) continue;
+    stepped.push_back(t);
+    chosen[t] = true;
+    orders[t] = {s.mirrors[t]->view_of(optimizer.state(i)), settings[i], s.kept[t].scale};
+    widest = std::max(widest, s.store.table(t).dim());
+    must_wait |= s.mirrors[t]->prepare(call, s.kept[t].load);
+  }
+  if (stepped.empty()) return;
+
+  Uploads uploads(call);
+  const Commit step{.orders = uploads.add(orders),
+                    .tables = static_cast<uint32_t>(tables),
+                    .algorithm = optimizer.algorithm(),
+                    .counts_steps = call.capturing(),
+                    .tallies = s.tallies.get(),
+                    .targets = uploads.add_unset<Target>(tables),
+                    .added_so_far = s.mailbox->added_so_far(),
+                    .fault = s.mailbox->fault()};
+  const PlanView plan = s.kept.plan(call, uploads, chosen, s.views.get());
+  const Sums sums = sums_of(plan, step.targets, widest, uploads);
+  if (must_wait) {
+    const std::vector<Tally> tallies = call.download(step.tallies, tables);
+    const std::vector<uint32_t> added = call.download(plan.added, tables);
+    for (const uint32_t t : stepped) s.mirrors[t]->fit(call, tallies[t], added[t], s.kept[t].load);
+  }
+  if (call.capturing()) {
+    s.kept.pin(s.pinned);
+    for (const uint32_t t : stepped) {
+      const int64_t before = orders[t].settings.step - 1;
+      call.send(&orders[t].state->step, &before, sizeof(before));
+    }
+  }
+
+  commit(call.stream(), plan, step);
+  update(call.stream(), sums, step.algorithm);
+  for (const uint32_t t : stepped) {
+    s.mirrors[t]->note_step(s.kept[t].load);
+    s.kept.drop(t);
+  }
+}
+
+int64_t Resident::last_step(Optimizer& optimizer) {
+  State& s = *state_;
+  const Call call(s.gpu);
+  s.push(call);
+  s.wait(call);
+  int64_t last = 0;
+  for (size_t i = 0; i < optimizer.tables().size(); ++i) {
+    if (const uint32_t t = optimizer.tables()[i]; holds(t))
+      last = std::max(last, call.download(&s.mirrors[t]->view_of(optimizer.state(i))->step, 1)[0]);
+  }
+  s.raise_fault();
+  return last;
+}
+
+}  // namespace hashbag::cuda
