@@ -50,7 +50,8 @@ void KeptGradients::drop(size_t t) {
   for (Pass& pass : passes_) {
     for (size_t o = 0; o < pass.parts.size(); ++o) pass.parts[o].kept &= pass.found->readings[o].table != t;
   }
-  std::erase_if(passes_, [](const Pass& pass) { return std::ranges::none_of(pass.parts, &Pass::Part::kept); });
+  std::erase_if(passes_,
+                [](const Pass& pass) { return std::ranges::none_of(pass.parts, &Pass::Part::kept); });
 }
 
 void KeptGradients::scale(float scale) {
@@ -72,7 +73,8 @@ bool KeptGradients::overflowed(const Call& call, const Chosen& chosen) const {
   for (const Pass& pass : passes_) {
     std::vector<Flow> flows(pass.parts.size());
     for (size_t o = 0; o < flows.size(); ++o) {
-      if (takes_part(pass, o, chosen)) flows[o] = {pass.parts[o].gradient.data, pass.parts[o].gradient.stride};
+      if (takes_part(pass, o, chosen))
+        flows[o] = {pass.parts[o].gradient.data, pass.parts[o].gradient.stride};
     }
     pack(call.stream(), pass.found->tasks, call.upload(flows).get(), flag.get());
   }
@@ -91,7 +93,8 @@ PlanView KeptGradients::plan(const Call& call, Uploads& uploads, const Chosen& c
       const ResidentLookup::Found::Reading& reading = pass.found->readings[o];
       const Pass::Part& part = pass.parts[o];
       sources.resize(size_t{pass.found->batch.layers} * pass.found->batch.keys);
-      sources[reading.place] = {reading.table, reading.mean, part.scale, part.gradient.data, part.gradient.stride};
+      sources[reading.place] = {reading.table, reading.mean, part.scale, part.gradient.data,
+                                part.gradient.stride};
     }
     if (sources.empty()) continue;
     listed.emplace_back(&pass, std::move(sources));
@@ -119,7 +122,8 @@ PlanView KeptGradients::plan(const Call& call, Uploads& uploads, const Chosen& c
                       .starts = uploads.add_unset<uint32_t>(count + 1)};
   size_t first = 0;
   for (const auto& [pass, sources] : listed) {
-    list_occurrences(call.stream(), plan, static_cast<uint32_t>(first), pass->found->batch, uploads.add(sources));
+    list_occurrences(call.stream(), plan, static_cast<uint32_t>(first), pass->found->batch,
+                     uploads.add(sources));
     first += occurrences_of(*pass);
   }
   elect_leaders(call.stream(), plan);

@@ -11,7 +11,8 @@ namespace hashbag::cuda {
 Mailbox::Mailbox(size_t tables) {
   const size_t bytes = sizeof(Fault) + tables * sizeof(uint32_t);
   void* memory = nullptr;
-  must(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped));  // with unified addressing, at one address for both
+  must(cudaHostAlloc(&memory, bytes,
+                     cudaHostAllocMapped));  // with unified addressing, at one address for both
   fault_ = static_cast<Fault*>(std::memset(memory, 0, bytes));
 }
 
@@ -31,9 +32,10 @@ std::optional<Fault> Mailbox::take() {
 void Mailbox::raise(const Fault& fault, std::span<const Table> tables) const {
   if (fault.kind == Fault::kFull) tables[fault.subject].config().reject_full();
   if (fault.kind == Fault::kNoRoom) {
-    reject<TableFullError>("table \"", tables[fault.subject].config().name,
-                           "\": an earlier step was skipped, since its new ids did not fit in the room that was "
-                           "reserved on the GPU. Raise num_embeddings, or leave it out");
+    reject<TableFullError>(
+        "table \"", tables[fault.subject].config().name,
+        "\": an earlier step was skipped, since its new ids did not fit in the room that was "
+        "reserved on the GPU. Raise num_embeddings, or leave it out");
   }
   const std::vector<std::string>& keys = key_lists_[fault.key_list];
   const char* const when = " (found on the GPU, in an earlier lookup)";
@@ -46,7 +48,8 @@ void Mailbox::raise(const Fault& fault, std::span<const Table> tables) const {
     reject(feature, "sample ", fault.found, " has a negative or impossible length", when);
   if (fault.kind == Fault::kOffset)
     reject(feature, "offsets fall, leap or do not start at 0, at sample ", fault.found, when);
-  reject(feature, "lengths add up to ", fault.found, ", but it is said to have ", fault.expected, " ids", when);
+  reject(feature, "lengths add up to ", fault.found, ", but it is said to have ", fault.expected, " ids",
+         when);
 }
 
 }  // namespace hashbag::cuda

@@ -24,9 +24,12 @@ bool Mirror::stale() const {
   bool stale = index_is_stale() || arrays_.view.weights.data != table_.weights().view().data ||
                arrays_.capacity != capacity_of(table_);
   table_.values().for_each_state([&](const std::shared_ptr<Matrix>& state) {
-    stale |= state->capacity() < arrays_.capacity || std::ranges::none_of(states_, [&](const State& known) {
-               return known.matrix.lock() == state && known.sent == state->view().data;
-             });
+    stale |= state->capacity() < arrays_.capacity ||
+             std::ranges::none_of(
+                 states_,
+                 [&](const State& known) {
+                   return known.matrix.lock() == state && known.sent == state->view().data;
+                 });
   });
   return stale;
 }
@@ -123,7 +126,8 @@ void Mirror::pull(const Call& call, Tally tally) {
                              "\" was changed on the host without the GPU being told");
   }
   constexpr size_t kAhead = 16;
-  const std::vector<Id> ids = call.download(arrays_.view.new_ids + pulled_.added, tally.added - pulled_.added);
+  const std::vector<Id> ids =
+      call.download(arrays_.view.new_ids + pulled_.added, tally.added - pulled_.added);
   for (size_t i = 0; i < ids.size(); ++i) {
     table_.index_.prefetch(ids[std::min(i + kAhead, ids.size() - 1)]);
     table_.add(ids[i], kMaxRows);
@@ -133,7 +137,8 @@ void Mirror::pull(const Call& call, Tally tally) {
   }
   const size_t rows = table_.weights().rows();
   table_.values().for_each_state([&](const std::shared_ptr<Matrix>& state) { state->grow(rows); });
-  const std::vector<uint32_t> words = call.download(arrays_.view.changed, table_.changes_ ? words_for(rows) : 0);
+  const std::vector<uint32_t> words =
+      call.download(arrays_.view.changed, table_.changes_ ? words_for(rows) : 0);
   for (size_t w = 0; w < words.size(); ++w) {
     for (uint32_t rest = words[w]; rest != 0; rest &= rest - 1) {
       const auto row = static_cast<Row>(32 * w + static_cast<size_t>(std::countr_zero(rest)));
@@ -200,7 +205,8 @@ void Mirror::note_step(Load load) {
 }
 
 StateView* Mirror::view_of(const Matrix& state) const {
-  const auto at = std::ranges::find(states_, &state, [](const State& known) { return known.matrix.lock().get(); });
+  const auto at =
+      std::ranges::find(states_, &state, [](const State& known) { return known.matrix.lock().get(); });
   if (at == states_.end()) reject("table \"", table_.config().name, "\": the optimizer is of another store");
   return at->view.get();
 }

@@ -60,7 +60,8 @@ Resident::Resident(Store& store, const std::vector<uint32_t>& tables) {
   s.mailbox = std::make_unique<Mailbox>(s.mirrors.size());
   for (const uint32_t t : tables) {
     s.mirrors[t] = std::make_unique<Mirror>(
-        store.table(t), Mirror::Places{s.views.get() + t, s.tallies.get() + t, s.mailbox->added_so_far() + t});
+        store.table(t),
+        Mirror::Places{s.views.get() + t, s.tallies.get() + t, s.mailbox->added_so_far() + t});
   }
 }
 
@@ -70,7 +71,8 @@ Resident::~Resident() {
     state_->wait(call);
     state_->mailbox.reset();
   } catch (const std::exception&) {
-    [[maybe_unused]] const Mailbox* const leaked = state_->mailbox.release();  // queued work may still write it
+    [[maybe_unused]] const Mailbox* const leaked =
+        state_->mailbox.release();  // queued work may still write it
   }
 }
 
@@ -87,7 +89,8 @@ void Resident::push() { state_->push(Call(state_->gpu)); }
 
 void Resident::pull() {
   State& s = *state_;
-  if (!s.captured && std::ranges::none_of(s.mirrors, [](const auto& m) { return m && m->has_stepped(); })) return;
+  if (!s.captured && std::ranges::none_of(s.mirrors, [](const auto& m) { return m && m->has_stepped(); }))
+    return;
   const Call call(s.gpu);
   if (s.captured) s.wait(call);
   const std::vector<Tally> tallies = call.download(s.tallies.get(), s.mirrors.size());

@@ -109,8 +109,8 @@ void describe(cudaStream_t stream, BatchView batch, const TableView* tables, Des
 
 /// Finds the rows of each layer. `readers` has a table or kNoTable for each key of each layer. It also copies
 /// the ids and weights to those of `kept_ids` and `kept_weights` that are given.
-void find_rows(cudaStream_t stream, BatchView batch, const TableView* tables, const uint32_t* readers, Row* rows,
-               Id* kept_ids, float* kept_weights);
+void find_rows(cudaStream_t stream, BatchView batch, const TableView* tables, const uint32_t* readers,
+               Row* rows, Id* kept_ids, float* kept_weights);
 
 // Steps.
 

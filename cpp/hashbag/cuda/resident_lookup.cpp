@@ -8,20 +8,22 @@
 namespace hashbag::cuda {
 namespace {
 
-std::vector<uint32_t> starts_of(std::span<const int64_t> counts, std::span<const std::string> keys, size_t ids) {
+std::vector<uint32_t> starts_of(std::span<const int64_t> counts, std::span<const std::string> keys,
+                                size_t ids) {
   std::vector<uint32_t> starts{0};
   for (const int64_t count : counts) {
     if (count < 0 || static_cast<size_t>(count) > ids - starts.back()) break;
     starts.push_back(starts.back() + static_cast<uint32_t>(count));
   }
   if (counts.size() != keys.size() || starts.size() != keys.size() + 1 || starts.back() != ids) {
-    reject("features ", quote_all(keys), ": each needs a count of its ids, and those must add up to the ", ids,
-           " ids that there are");
+    reject("features ", quote_all(keys), ": each needs a count of its ids, and those must add up to the ",
+           ids, " ids that there are");
   }
   return starts;
 }
 
-const ResidentLookup::Found& for_backward(const std::shared_ptr<ResidentLookup::Found>& found, size_t gradients) {
+const ResidentLookup::Found& for_backward(const std::shared_ptr<ResidentLookup::Found>& found,
+                                          size_t gradients) {
   if (!found) reject("this lookup has not run, or was not made for a backward pass");
   if (gradients != found->readings.size())
     reject("there are ", gradients, " gradients for ", found->readings.size(), " outputs");
@@ -134,7 +136,9 @@ void Resident::run(ResidentLookup& lookup, float* out) {
   found->tasks.count = description.outputs;
 
   const Lengths lengths = std::visit(
-      [&](auto values) { return Lengths{values.data(), sizeof(values[0]) == sizeof(int64_t), given.is_offsets}; },
+      [&](auto values) {
+        return Lengths{values.data(), sizeof(values[0]) == sizeof(int64_t), given.is_offsets};
+      },
       given.lengths);
   read_lengths(call.stream(), lengths, bags, offsets);
   with_workspace(call, scan, offsets, bags + 1);
@@ -175,7 +179,8 @@ void Resident::backward(const ResidentLookup& lookup, std::span<const Strided> g
   s.kept.add(std::move(pass));
 }
 
-void Resident::weight_gradients(const ResidentLookup& lookup, std::span<const Strided> gradients, float* out) {
+void Resident::weight_gradients(const ResidentLookup& lookup, std::span<const Strided> gradients,
+                                float* out) {
   State& s = *state_;
   const Call call(s.gpu, &s.pinned);
   const ResidentLookup::Found& found = for_backward(lookup.found_, gradients.size());

@@ -10,27 +10,6 @@
 namespace hashbag {
 namespace {
 
-uint32_t count_samples(const Batch& batch, size_t bags, std::span<const std::string> keys) {
-  if (batch.ids.size() > kMaxBatch || bags > kMaxBatch) {
-    reject("a batch may have at most ", kMaxBatch, " ids and as many bags, but this one has ",
-           batch.ids.size(), " ids in ", bags, " bags");
-  }
-  if (batch.weights && batch.weights->size() != batch.ids.size()) {
-    reject("features ", quote_all(keys), ": there are ", batch.weights->size(), " weights for ",
-           batch.ids.size(), " ids");
-  }
-  const size_t samples = keys.empty() ? 0 : bags / keys.size();
-  const char* given = batch.is_offsets ? "the offsets describe " : "there are lengths for ";
-  if (samples * keys.size() != bags) {
-    reject("features ", quote_all(keys), ": ", given, bags, " bags, but each of the ", keys.size(),
-           " features needs one for every sample");
-  }
-  if (batch.samples && *batch.samples != static_cast<int64_t>(samples)) {
-    reject("features ", quote_all(keys), ": ", given, bags, " bags, but the stride is ", *batch.samples);
-  }
-  return static_cast<uint32_t>(samples);
-}
-
 /// Reads bag lengths from offsets. Unsigned, so that no input overflows and a fall shows as a huge length.
 template <typename T>
 struct Differences {
@@ -72,6 +51,29 @@ bool same_bits(std::span<const T> a, std::span<const U> b) {
 
 }  // namespace
 
+uint32_t count_samples(const Batch& batch, std::span<const std::string> keys) {
+  const size_t given_bags = std::visit([](auto lengths) { return lengths.size(); }, batch.lengths);
+  const size_t bags = batch.is_offsets && given_bags > 0 ? given_bags - 1 : given_bags;
+  if (batch.ids.size() > kMaxBatch || bags > kMaxBatch) {
+    reject("a batch may have at most ", kMaxBatch, " ids and as many bags, but this one has ",
+           batch.ids.size(), " ids in ", bags, " bags");
+  }
+  if (batch.weights && batch.weights->size() != batch.ids.size()) {
+    reject("features ", quote_all(keys), ": there are ", batch.weights->size(), " weights for ",
+           batch.ids.size(), " ids");
+  }
+  const size_t samples = keys.empty() ? 0 : bags / keys.size();
+  const char* given = batch.is_offsets ? "the offsets describe " : "there are lengths for ";
+  if (samples * keys.size() != bags) {
+    reject("features ", quote_all(keys), ": ", given, bags, " bags, but each of the ", keys.size(),
+           " features needs one for every sample");
+  }
+  if (batch.samples && *batch.samples != static_cast<int64_t>(samples)) {
+    reject("features ", quote_all(keys), ": ", given, bags, " bags, but the stride is ", *batch.samples);
+  }
+  return static_cast<uint32_t>(samples);
+}
+
 BatchCopy::BatchCopy(const Batch& batch) : batch_(batch) {
   batch_.ids = copy_to(ids_, batch.ids);
   std::visit([&](auto lengths) { batch_.lengths = copy_to(lengths_, lengths); }, batch.lengths);
@@ -86,15 +88,14 @@ bool same_content(const Batch& a, const Batch& b) {
          same_bits(a.ids, b.ids);
 }
 
-BatchShape::BatchShape(const Batch& batch, std::span<const std::string> keys) : keys_(keys.size()) {
+BatchShape::BatchShape(const Batch& batch, std::span<const std::string> keys)
+    : samples_(count_samples(batch, keys)), keys_(keys.size()) {
   std::visit(
       [&]<typename T>(std::span<const T> given) {
         if (!batch.is_offsets) {
-          samples_ = count_samples(batch, given.size(), keys);
           measure(batch.ids.size(), keys, Lengths<T>{given.data()});
           return;
         }
-        samples_ = count_samples(batch, given.empty() ? 0 : given.size() - 1, keys);
         if (!given.empty() && given[0] != 0) {
           reject("feature ", quote_all(keys.first(keys.empty() ? 0 : 1)), ": offsets start at ", given[0],
                  ", not 0");

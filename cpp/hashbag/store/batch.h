@@ -41,6 +41,9 @@ class BatchCopy {
 /// Tensors can be edited without a trace, so only their content shows that a lookup is of a prefetched batch.
 bool same_content(const Batch& a, const Batch& b);
 
+/// Reads only the batch's sizes. Throws std::invalid_argument if they disagree.
+uint32_t count_samples(const Batch& batch, std::span<const std::string> keys);
+
 /// Where each key's ids and bags lie in a batch that is known to be sound.
 class BatchShape {
  public:

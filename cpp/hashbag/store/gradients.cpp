@@ -51,12 +51,7 @@ void PackedGradient::fill(std::span<const Table> tables, std::span<const Strided
     const Table& table = tables[output.table];
     slices_[o].filled =
         output.trains && !table.frozen() && (gradients[o].data != nullptr || output.bag_count == 0);
-    if (slices_[o].filled && !table.has_optimizer()) {
-      reject<std::runtime_error>(
-          "table \"", table.config().name, "\" is being trained but has no optimizer: torch's optimizers ",
-          "never change a table. Make one from hashbag.optim, or freeze the table with ",
-          "requires_grad_(False)");
-    }
+    if (slices_[o].filled) require_optimizer(table);
   }
   if (device_ != nullptr) {
     for (size_t o = 0; o < outputs.size(); ++o) {
@@ -79,6 +74,13 @@ void PackedGradient::fill(std::span<const Table> tables, std::span<const Strided
       __atomic_store_n(&slices_[o].overflowed, true, __ATOMIC_RELAXED);
     }
   });
+}
+
+void require_optimizer(const Table& table) {
+  if (table.has_optimizer()) return;
+  reject<std::runtime_error>(
+      "table \"", table.config().name, "\" is being trained but has no optimizer: torch's optimizers ",
+      "never change a table. Make one from hashbag.optim, or freeze the table with requires_grad_(False)");
 }
 
 void check_step_size(const Table& table, size_t ids) {

@@ -95,6 +95,9 @@ class PackedGradient {
   float* values_;
 };
 
+/// Throws for a table that has none.
+void require_optimizer(const Table& table);
+
 /// Throws if one step would train a table on more than kMaxBatch ids.
 void check_step_size(const Table& table, size_t ids);
 

@@ -157,17 +157,17 @@ void Lookup::check_gradients(std::span<const Strided> gradients) const {
   }
 }
 
+void require_unchanged(const Table& table, std::optional<uint64_t> version) {
+  if (table.version() == version) return;
+  reject<std::runtime_error>("table \"", table.config().name,
+                             "\" changed between a lookup and its backward pass, which needs the rows for "
+                             "the gradient of the per-id weights");
+}
+
 void Lookup::weight_gradients(std::span<const Table> tables, std::span<const Strided> gradients,
                               float* out) const {
   check_gradients(gradients);
-  for (const Output& output : outputs_) {
-    if (tables[output.table].version() != output.version) {
-      reject<std::runtime_error>(
-          "table \"", tables[output.table].config().name,
-          "\" changed between a lookup and its backward pass, which needs the rows for "
-          "the gradient of the per-id weights");
-    }
-  }
+  for (const Output& output : outputs_) require_unchanged(tables[output.table], output.version);
   const Reach reach(tables, outputs_, Cache::Purpose::kGradient);
   const auto reached = [&](uint32_t o) {
     return reach.redirect(o, range(tables[outputs_[o].table], outputs_[o], 0, outputs_[o].bag_count));

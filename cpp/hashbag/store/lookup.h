@@ -75,4 +75,7 @@ class Lookup : public Layout {
   Scratch<float> values_;
 };
 
+/// Throws unless the table still has the version that a lookup read.
+void require_unchanged(const Table& table, std::optional<uint64_t> version);
+
 }  // namespace hashbag

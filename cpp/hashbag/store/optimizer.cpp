@@ -32,6 +32,12 @@ Optimizer::Optimizer(Store& store, Algorithm algorithm, std::vector<uint32_t> ta
   }
 }
 
+void Optimizer::validate(std::span<const Hyperparameters> settings) const {
+  if (settings.size() != tables_.size())
+    reject("there are ", settings.size(), " sets of hyperparameters for ", tables_.size(), " tables");
+  for (size_t i = 0; i < settings.size(); ++i) settings[i].validate(store_.table(tables_[i]).config().name);
+}
+
 void Optimizer::step(std::span<const Hyperparameters> settings) { Step(*this, settings).apply(); }
 
 }  // namespace hashbag

@@ -5,26 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "hashbag/core/rules.h"
+#include "hashbag/core/hyperparameters.h"
 #include "hashbag/store/store.h"
 
 namespace hashbag {
-
-/// One table's settings for one step. An algorithm ignores those that it lacks.
-struct Hyperparameters {
-  double lr = 0.01;
-  double eps = 1e-10;
-  double weight_decay = 0;
-  double initial_accumulator = 0;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  /// Counts from 1; for Adam's bias correction.
-  int64_t step = 1;
-  double gradient_scale = 1;
-
-  /// Throws std::invalid_argument, naming the table and the field.
-  void validate(const std::string& table) const;
-};
 
 /// Owns the per-row state. The store must outlive it.
 class Optimizer {
@@ -35,6 +19,10 @@ class Optimizer {
   /// changed and the gradients kept.
   void step(std::span<const Hyperparameters> settings);
 
+  /// Throws std::invalid_argument unless a step can take `settings`.
+  void validate(std::span<const Hyperparameters> settings) const;
+
+  Algorithm algorithm() const { return algorithm_; }
   const std::vector<uint32_t>& tables() const { return tables_; }
 
   /// The state of the `i`th of its tables, for Table::read and Assignment. See rules::state_width.

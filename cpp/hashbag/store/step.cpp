@@ -1,33 +1,8 @@
 #include "hashbag/store/step.h"
 
-#include <cmath>
-
-#include "hashbag/core/errors.h"
 #include "hashbag/cpu/parallel.h"
 
 namespace hashbag {
-namespace {
-
-Coefficients coefficients(Algorithm algorithm, const Hyperparameters& h, const Table& table, float clipped) {
-  const bool is_adam = algorithm == Algorithm::kAdam || algorithm == Algorithm::kRowwiseAdam;
-  const auto bias = [&](double beta) {
-    return is_adam ? 1 - std::pow(beta, static_cast<double>(h.step)) : 1;
-  };
-  const auto narrow = [](double value) { return static_cast<float>(value); };
-  return {.gradient_scale = narrow(h.gradient_scale * clipped),
-          .kept = narrow(1 - h.lr * h.weight_decay),
-          .rate = narrow(h.lr / bias(h.beta1)),
-          .eps = narrow(h.eps),
-          .initial_accumulator = narrow(h.initial_accumulator),
-          .beta1 = narrow(h.beta1),
-          .rest1 = narrow(1 - h.beta1),
-          .beta2 = narrow(h.beta2),
-          .rest2 = narrow(1 - h.beta2),
-          .correction2 = narrow(1 / bias(h.beta2)),
-          .rounding_key = RoundingNoise::step_key(table.initial().table_key, h.step)};
-}
-
-}  // namespace
 
 void Updates::run(size_t work) noexcept {
   const size_t first = done_;
@@ -61,19 +36,15 @@ void Updates::update(uint32_t t, RowRange range) const noexcept {
 
 Step::Step(Optimizer& optimizer, std::span<const Hyperparameters> settings) : optimizer_(optimizer) {
   Store& store = optimizer.store_;
-  if (settings.size() != optimizer.tables_.size()) {
-    reject("there are ", settings.size(), " sets of hyperparameters for ", optimizer.tables_.size(),
-           " tables");
-  }
+  optimizer.validate(settings);
   updates_.store_ = &store;
   updates_.algorithm_ = optimizer.algorithm_;
   updates_.targets_.resize(store.tables().size());
   for (size_t i = 0; i < settings.size(); ++i) {
     const uint32_t t = optimizer.tables_[i];
-    settings[i].validate(store.table(t).config().name);
-    updates_.targets_[t] = {
-        coefficients(optimizer.algorithm_, settings[i], store.table(t), store.gradients()[t].scale),
-        optimizer.states_[i]};
+    updates_.targets_[t] = {coefficients(optimizer.algorithm_, settings[i],
+                                         store.table(t).initial().table_key, store.gradients()[t].scale),
+                            optimizer.states_[i]};
   }
   updates_.plans_ = store.take_plans(optimizer.tables_);
   prepare_turnovers();

@@ -191,6 +191,7 @@ void Table::note_updated(const RowRange& range) noexcept {
 
 Row Table::add(Id id, uint64_t limit) {
   if (size_ >= limit) config_.reject_full();
+  ++index_edits_;
   if (free_rows() == 0) {
     const size_t rows = weights().rows() + 1;
     free_.grow(rows);
@@ -208,6 +209,7 @@ Row Table::add(Id id, uint64_t limit) {
 }
 
 void Table::remove(std::span<const Id> ids) noexcept {
+  ++index_edits_;
   Row* const freed = free_.data() + free_rows();
   size_t count = 0;
   for (size_t i = 0; i < ids.size(); ++i) {

@@ -15,6 +15,10 @@
 
 namespace hashbag {
 
+namespace cuda {
+class Mirror;
+}
+
 /// What a table's steps have done since it was made or reset.
 struct TableTotals {
   uint64_t admitted = 0;  ///< Ids that were given a row.
@@ -107,6 +111,7 @@ class Table {
 
  private:
   friend class Assignment;
+  friend class cuda::Mirror;
   friend class Insertion;
   friend class Store;
   friend class Transfer;
@@ -142,6 +147,8 @@ class Table {
   uint64_t steps_ = 0;
   uint64_t erasures_ = 0;
   uint64_t version_ = 0;
+  /// Rises with each `add` and `remove`, even those that are undone, since they reorder the free rows.
+  uint64_t index_edits_ = 0;
   bool frozen_ = false;
 };
 

@@ -118,23 +118,19 @@ void run_threads() {
   }
 }
 
-Fiber* idle_fiber() {
+/// Adds an idle fiber, which is kept for later kernels.
+__attribute__((noinline)) void add_fiber() {
   struct Whole : Fiber {
     ucontext_t context;
     alignas(64) std::byte memory[kStackBytes];
   };
-  if (std::vector<Fiber*>& idle = scheduler().idle; !idle.empty()) {
-    Fiber* const fiber = idle.back();
-    idle.pop_back();
-    return fiber;
-  }
-  auto* const fiber = new Whole;  // kept for later kernels
+  Whole* volatile const fiber = new Whole;  // volatile, since getcontext may return twice
   getcontext(&fiber->context);
   fiber->stack = fiber->context.uc_stack.ss_sp = fiber->memory;
   fiber->stack_bytes = fiber->context.uc_stack.ss_size = kStackBytes;
   makecontext(&fiber->context, run_threads, 0);
   fiber->start = &fiber->context;
-  return fiber;
+  scheduler().idle.push_back(static_cast<Fiber*>(fiber));
 }
 
 void run_block(Scheduler& s, uint32_t threads) {
@@ -142,7 +138,8 @@ void run_block(Scheduler& s, uint32_t threads) {
   std::iota(s.unstarted.begin(), s.unstarted.end(), 0);
   while (!s.unstarted.empty() || !s.ready.empty()) {
     const bool resume = s.below(s.unstarted.size() + s.ready.size()) < s.ready.size();
-    Fiber* const fiber = resume ? s.take_any(s.ready) : idle_fiber();
+    if (!resume && s.idle.empty()) add_fiber();
+    Fiber* const fiber = s.take_any(resume ? s.ready : s.idle);
     threadIdx.x = fiber->thread;
     switch_to(*fiber);
   }

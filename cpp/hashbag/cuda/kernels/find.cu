@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-__global__ void __launch_bounds__(kBlock) find_kernel(BatchView batch, const TableView* tables,
-                                                      const uint32_t* readers, Row* rows, Id* kept_ids,
-                                                      float* kept_weights) {
+__global__ void __launch_bounds__(kBlock)
+    find_kernel(BatchView batch, const TableView* tables, const uint32_t* readers, Row* rows, Id* kept_ids,
+                float* kept_weights) {
   const size_t i = thread_number();
   if (i >= batch.id_count || *batch.sound == 0) return;
   const Id id = batch.ids[i];
@@ -86,9 +86,10 @@ void describe(cudaStream_t stream, BatchView batch, const TableView* tables, Des
   launch(stream, blocks_for(size_t{description.outputs} + 1), describe_kernel, batch, tables, description);
 }
 
-void find_rows(cudaStream_t stream, BatchView batch, const TableView* tables, const uint32_t* readers, Row* rows,
-               Id* kept_ids, float* kept_weights) {
-  launch(stream, blocks_for(batch.id_count), find_kernel, batch, tables, readers, rows, kept_ids, kept_weights);
+void find_rows(cudaStream_t stream, BatchView batch, const TableView* tables, const uint32_t* readers,
+               Row* rows, Id* kept_ids, float* kept_weights) {
+  launch(stream, blocks_for(batch.id_count), find_kernel, batch, tables, readers, rows, kept_ids,
+         kept_weights);
 }
 
 void fill_index(cudaStream_t stream, const TableView& table, const Slot* from, size_t count) {

@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(kBlock) label_kernel(PlanView plan) {
   const size_t i = thread_number();
   if (i == plan.occurrences) plan.ranks[i] = 0;
   if (i >= plan.occurrences) return;
-  const uint32_t leader = plan.subjects[i].target == kNoTable ? plan.occurrences : ~plan.claims[plan.leaders[i]];
+  const uint32_t leader =
+      plan.subjects[i].target == kNoTable ? plan.occurrences : ~plan.claims[plan.leaders[i]];
   plan.leaders[i] = leader;
   plan.numbers[i] = static_cast<uint32_t>(i);
   plan.ranks[i] = leader == i ? 1 : 0;
@@ -117,7 +118,8 @@ __global__ void __launch_bounds__(kBlock) commit_kernel(PlanView plan, Commit st
     if (t != 0) return;
     plan.ranks[plan.occurrences] = 0;
     if (cause >= kFirstTable)
-      report(step.fault, {cause % 2 == 1 ? Fault::kFull : Fault::kNoRoom, 0, (cause - kFirstTable) / 2, 0, 0});
+      report(step.fault,
+             {cause % 2 == 1 ? Fault::kFull : Fault::kNoRoom, 0, (cause - kFirstTable) / 2, 0, 0});
     return;
   }
   if (t >= step.tables || step.orders[t].state == nullptr) return;

@@ -56,8 +56,7 @@ HASHBAG_DEVICE void pool_bags(const PoolTask& task, Part part, uint32_t bag, uin
   while (bag < end_bag) finish_bag();
 }
 
-__global__ void __launch_bounds__(kBlock, 3)
-    pool_kernel(const PoolTask* __restrict__ tasks, uint32_t blocks) {
+__global__ void __launch_bounds__(kBlock, 3) pool_kernel(const PoolTask* tasks, uint32_t blocks) {
   const PoolTask& task = tasks[blockIdx.x / blocks];
   const uint32_t dim = task.table.width, bags = task.end_bag - task.first_bag;
   const Group group(dim, blockIdx.x % blocks, blocks);
