@@ -161,7 +161,7 @@ class Rig {
         gradients[o] = {flowing.data() + places[o].offset, places[o].stride};
     }
     if (batch.weights) {
-      Placed per_id(device.get(), Floats(input.ids.size(), NAN));
+      Placed per_id(of_batch, Floats(input.ids.size(), NAN));
       there ? resident->weight_gradients(*there, gradients, per_id.data())
             : here->weight_gradients(store.tables(), gradients, per_id.data());
       seen.weight_gradients = per_id.get();
