@@ -140,6 +140,22 @@ TEST_F(Cuda, GradientsAccumulateScaleAndDropAsOnTheCpu) {
   }
 }
 
+TEST_F(Cuda, TablesThatAdmitAndEvictAreDirectedByTheHost) {
+  const std::vector<TableConfig> configs = {{.name = "t",
+                                             .dim = 12,
+                                             .max_rows = 15,
+                                             .format = Format::kBf16,
+                                             .admit_after = 2,
+                                             .evict = Evict::kLru}};
+  EXPECT_ERROR(std::invalid_argument, Rig(Mode::kResident, configs, Algorithm::kAdam), "cannot be resident");
+  Rig gpu(Mode::kDirected, configs, Algorithm::kAdam), cpu(Mode::kCpu, configs, Algorithm::kAdam);
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    for (Rig* rig : {&gpu, &cpu}) rig->pass(Input::random({"t"}, 9, 4, 40, seed), seed), rig->step();
+  }
+  EXPECT_GT(gpu.table(0).stats().evicted, 0);
+  expect_same_tables(gpu, cpu, 0);
+}
+
 TEST_F(Cuda, OverflowShowsInItsOwnTable) {
   for (const Mode mode : kOnGpu) {
     for (const float spoiler : {0.0F, 3e38F, INFINITY, NAN}) {
@@ -442,6 +458,19 @@ TEST_F(Cuda, AStepThatRunsOutOfMemoryKeepsItsGradient) {
   EXPECT_GT(failures, 5);
   cpu.step();
   expect_same_tables(gpu, cpu, kRounding);
+}
+
+TEST_F(Cuda, ATableWithinItsReserveTrainsOnWhenThereIsNoMemoryToGrowAhead) {
+  const std::vector<TableConfig> configs = {{.name = "t", .dim = 512, .reserve = 20}};
+  Rig gpu(Mode::kResident, configs, Algorithm::kAdam), cpu(Mode::kCpu, configs, Algorithm::kAdam);
+  emulator::defer(false);
+  emulator::limit_memory(emulator::counts().bytes_held + 400'000);  // for larger weights, but not their state
+  for (uint64_t seed = 0; seed < 3; ++seed) {
+    for (Rig* rig : {&gpu, &cpu}) rig->pass(run_of(0, 20), seed), rig->step();
+  }
+  EXPECT_GT(gpu.table(0).weights().capacity(), gpu.optimizer.state(0).capacity());
+  emulator::limit_memory(SIZE_MAX);
+  expect_same_tables(gpu, cpu, 0);
 }
 
 TEST_F(Cuda, AFailureThatCannotThrowSticksToItsGpuAndTheCurrentDeviceStays) {

@@ -77,15 +77,22 @@ Call::Current::~Current() {
   if (before >= 0) cudaSetDevice(before);
 }
 
-Call::Call(Gpu& gpu, Unchecked /*tag*/)
-    : gpu_(gpu), lock_(gpu.mutex_), current_(gpu.ordinal_), stream_(streams[gpu.ordinal_]) {
+Call::Call(Gpu& gpu, Unchecked /*tag*/) : gpu_(gpu), lock_(gpu.mutex_), stream_(streams[gpu.ordinal_]) {
+  if (const Call* outer = gpu.outermost_) {
+    stream_ = outer->stream_;
+    capturing_ = outer->capturing_;
+    return;
+  }
+  current_.emplace(gpu.ordinal_);
   if (!gpu.opened_) gpu.open();
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   must(cudaStreamIsCapturing(stream_, &status));
   capturing_ = status != cudaStreamCaptureStatusNone;
-  if (capturing_ || stream_ == gpu.latest_) return;
-  must(cudaStreamWaitEvent(stream_, gpu.done_, 0));
-  gpu.latest_ = stream_;
+  if (!capturing_ && stream_ != gpu.latest_) {
+    must(cudaStreamWaitEvent(stream_, gpu.done_, 0));
+    gpu.latest_ = stream_;
+  }
+  gpu.outermost_ = this;
 }
 
 Call::Call(Gpu& gpu, Pinned* pinned) : Call(gpu, Unchecked{}) {
@@ -96,6 +103,8 @@ Call::Call(Gpu& gpu, Pinned* pinned) : Call(gpu, Unchecked{}) {
 }
 
 Call::~Call() {
+  if (!current_) return;
+  gpu_.outermost_ = nullptr;
   if (capturing_) return;
   if (const cudaError_t status = cudaEventRecord(gpu_.done_, stream_); status != cudaSuccess)
     gpu_.fail(cudaGetErrorString(status));

@@ -5,8 +5,7 @@
 
 #include <memory>
 #include <mutex>
-#include <span>
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "hashbag/cuda/staging.h"
@@ -20,6 +19,8 @@ template <typename T>
 using Buffer = std::shared_ptr<T>;
 /// What captured graphs refer to.
 using Pinned = std::vector<std::shared_ptr<const void>>;
+
+class Call;
 
 /// Never destroyed, since its memory may be freed while the process ends.
 class Gpu {
@@ -42,6 +43,7 @@ class Gpu {
 
   int ordinal_;
   std::recursive_mutex mutex_;
+  const Call* outermost_ = nullptr;
   bool opened_ = false;
   char failure_[256] = {};
   cudaMemPool_t lasting_{}, scratch_{};
@@ -53,7 +55,8 @@ class Gpu {
   Staging staging_;
 };
 
-/// While it lives, the thread has the GPU to itself and as its current device. Calls nest.
+/// While it lives, the thread has the GPU to itself and as its current device. A nested call costs little,
+/// and has the outer one's stream.
 class Call {
  public:
   /// Only a call with `pinned` may be captured. It leaves there all that it allocates during a capture.
@@ -123,7 +126,7 @@ class Call {
 
   Gpu& gpu_;
   std::lock_guard<std::recursive_mutex> lock_;
-  Current current_;
+  std::optional<Current> current_;  ///< The outermost call's.
   cudaStream_t stream_;
   bool capturing_ = false;
   Pinned* pinned_ = nullptr;

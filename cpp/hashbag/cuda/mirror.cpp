@@ -21,8 +21,7 @@ bool Mirror::index_is_stale() const {
 }
 
 bool Mirror::stale() const {
-  bool stale = index_is_stale() || arrays_.view.weights.data != table_.weights().view().data ||
-               arrays_.capacity != capacity_of(table_);
+  bool stale = index_is_stale() || arrays_.view.weights.data != table_.weights().view().data;
   table_.values().for_each_state([&](const std::shared_ptr<Matrix>& state) {
     stale |= state->capacity() < arrays_.capacity ||
              std::ranges::none_of(
@@ -35,18 +34,21 @@ bool Mirror::stale() const {
 }
 
 void Mirror::push(const Call& call) {
-  send_states(call);
   if (index_is_stale()) return send_index(call);
-  Arrays next = arrays_.capacity == capacity_of(table_) ? arrays_ : resized(call, arrays_);
-  next.view.weights = table_.weights().view();
-  call.send(places_.view, &next.view, sizeof(TableView));
-  arrays_ = std::move(next);
+  send_states(call, arrays_.capacity);
+  send_view(call, arrays_);
 }
 
-void Mirror::send_states(const Call& call) {
+void Mirror::send_view(const Call& call, Arrays arrays) {
+  arrays.view.weights = table_.weights().view();
+  call.send(places_.view, &arrays.view, sizeof(TableView));
+  arrays_ = std::move(arrays);
+}
+
+void Mirror::send_states(const Call& call, size_t capacity) {
   std::erase_if(states_, [](const State& state) { return state.matrix.expired(); });
   table_.values().for_each_state([&](const std::shared_ptr<Matrix>& matrix) {
-    matrix->reserve(capacity_of(table_));
+    matrix->reserve(capacity);
     auto state = std::ranges::find(states_, matrix, [](const State& known) { return known.matrix.lock(); });
     if (state == states_.end()) state = states_.insert(state, {matrix, call.allocate<StateView>(1, true)});
     const MatrixView view = matrix->view();
@@ -60,6 +62,7 @@ void Mirror::send_index(const Call& call) {
     reject<std::logic_error>("table \"", table_.config().name,
                              "\" was changed on the host without first pulling the GPU's steps");
   }
+  send_states(call, capacity_of(table_));
   const uint64_t limit = table_.config().row_limit();
   Arrays empty;
   empty.free = call.upload(table_.free_.data(), table_.free_rows());
@@ -84,10 +87,9 @@ void Mirror::send_index(const Call& call) {
   });
   flush();
 
-  call.send(places_.view, &next.view, sizeof(TableView));
+  send_view(call, std::move(next));
   call.clear(places_.tally, sizeof(Tally));
   __atomic_store_n(places_.added_so_far, 0, __ATOMIC_RELAXED);
-  arrays_ = std::move(next);
   erasures_ = table_.erasures();
   index_edits_ = table_.index_edits_;
   size_sent_ = table_.size();
@@ -99,7 +101,6 @@ Mirror::Arrays Mirror::resized(const Call& call, const Arrays& old) const {
   Arrays next = old;
   TableView& view = next.view;
   next.capacity = capacity_of(table_);
-  view.weights = table_.weights().view();
   next.changed = call.allocate<uint32_t>(words_for(next.capacity), true);
   view.changed = next.changed.get();
   call.copy(view.changed, old.view.changed, words_for(old.capacity) * sizeof(uint32_t));
@@ -173,12 +174,7 @@ bool Mirror::prepare(const Call& call, Load load) {
   if (most_added_ + load.most <= view.room) return false;
   if (reserve == 0 || outgrown_ || size_sent_ + added > reserve) return true;
   // A reserve may be too low. Room for a few more steps lets the host learn of that before one is cancelled.
-  try {
-    if (!cramped_ && added + slack(load) / 2 > view.room) grow(call, added + slack(load));
-  } catch (const std::bad_alloc&) {
-    cramped_ = true;
-    push(call);
-  }
+  if (added + slack(load) / 2 > view.room) grow_ahead(call, added + slack(load));
   return false;
 }
 
@@ -186,7 +182,8 @@ void Mirror::fit(const Call& call, Tally tally, uint32_t more, Load load) {
   const uint64_t needed = uint64_t{tally.added} + more;
   most_added_ = tally.added;
   if (arrays_.view.hash_size != 0 || needed > arrays_.view.allowed) return;
-  if (needed + slack(load) / 2 > arrays_.view.room) grow(call, needed + slack(load));
+  if (needed + slack(load) / 2 > arrays_.view.room) grow_ahead(call, needed + slack(load));
+  grow(call, needed);
 }
 
 void Mirror::grow(const Call& call, uint64_t room) {
@@ -195,7 +192,18 @@ void Mirror::grow(const Call& call, uint64_t room) {
   if (room <= view.room) return;
   table_.touch();  // earlier lookups point into the old matrix
   table_.weights().reserve(arrays_.capacity + (room - view.room));
-  push(call);
+  send_states(call, capacity_of(table_));
+  send_view(call, resized(call, arrays_));
+  cramped_ = false;
+}
+
+void Mirror::grow_ahead(const Call& call, uint64_t room) {
+  try {
+    if (!cramped_) grow(call, room);
+  } catch (const std::bad_alloc&) {
+    cramped_ = true;
+    push(call);  // some matrices may have moved
+  }
 }
 
 void Mirror::note_step(Load load) {

@@ -61,8 +61,11 @@ class Mirror {
   bool index_is_stale() const;
   void send_index(const Call& call);
   Arrays resized(const Call& call, const Arrays& old) const;
-  void send_states(const Call& call);
+  void send_view(const Call& call, Arrays arrays);
+  void send_states(const Call& call, size_t capacity);
   void grow(const Call& call, uint64_t room);
+  /// For room that the step does not need, and so goes without if memory is short.
+  void grow_ahead(const Call& call, uint64_t room);
   uint64_t slack(Load load) const;
 
   Table& table_;

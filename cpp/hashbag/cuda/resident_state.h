@@ -14,6 +14,8 @@ struct Resident::State {
   /// How a call that may be captured begins.
   void begin(const Call& call);
   void push(const Call& call);
+  /// Returns the tables that had a gradient, and leaves it with them.
+  std::vector<uint32_t> step(Optimizer& optimizer, std::span<const Hyperparameters> settings);
   /// Also for the replays of graphs, whose streams are unknown.
   void wait(const Call& call) const;
 

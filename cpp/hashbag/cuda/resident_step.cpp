@@ -61,12 +61,10 @@ double Resident::squared_gradient_norm(std::span<const float> scales) {
   return norm;
 }
 
-void Resident::step(Optimizer& optimizer, std::span<const Hyperparameters> settings) {
-  State& s = *state_;
-  optimizer.validate(settings);
-  const Call call(s.gpu, &s.pinned);
-  s.begin(call);
-  const size_t tables = s.mirrors.size();
+std::vector<uint32_t> Resident::State::step(Optimizer& optimizer, std::span<const Hyperparameters> settings) {
+  const Call call(gpu, &pinned);
+  begin(call);
+  const size_t tables = mirrors.size();
   std::vector<uint32_t> stepped;
   KeptGradients::Chosen chosen(tables);
   std::vector<Order> orders(tables);
@@ -74,45 +72,49 @@ void Resident::step(Optimizer& optimizer, std::span<const Hyperparameters> setti
   bool must_wait = false;
   for (size_t i = 0; i < settings.size(); ++i) {
     const uint32_t t = optimizer.tables()[i];
-    if (!has_gradient(t)) continue;
+    if (t >= tables || !kept[t].present) continue;
     stepped.push_back(t);
     chosen[t] = true;
-    orders[t] = {s.mirrors[t]->view_of(optimizer.state(i)), settings[i], s.kept[t].scale};
-    widest = std::max(widest, s.store.table(t).dim());
-    must_wait |= s.mirrors[t]->prepare(call, s.kept[t].load);
+    orders[t] = {mirrors[t]->view_of(optimizer.state(i)), settings[i], kept[t].scale};
+    widest = std::max(widest, store.table(t).dim());
+    must_wait |= mirrors[t]->prepare(call, kept[t].load);
   }
-  if (stepped.empty()) return;
+  if (stepped.empty()) return stepped;
 
   Uploads uploads(call);
-  const Commit step{.orders = uploads.add(orders),
-                    .tables = static_cast<uint32_t>(tables),
-                    .algorithm = optimizer.algorithm(),
-                    .counts_steps = call.capturing(),
-                    .tallies = s.tallies.get(),
-                    .targets = uploads.add_unset<Target>(tables),
-                    .added_so_far = s.mailbox->added_so_far(),
-                    .fault = s.mailbox->fault()};
-  const PlanView plan = s.kept.plan(call, uploads, chosen, s.views.get());
-  const Sums sums = sums_of(plan, step.targets, widest, uploads);
+  const Commit taken{.orders = uploads.add(orders),
+                     .tables = static_cast<uint32_t>(tables),
+                     .algorithm = optimizer.algorithm(),
+                     .counts_steps = call.capturing(),
+                     .tallies = tallies.get(),
+                     .targets = uploads.add_unset<Target>(tables),
+                     .added_so_far = mailbox->added_so_far(),
+                     .fault = mailbox->fault()};
+  const PlanView plan = kept.plan(call, uploads, chosen, views.get());
+  const Sums sums = sums_of(plan, taken.targets, widest, uploads);
   if (must_wait) {
-    const std::vector<Tally> tallies = call.download(step.tallies, tables);
+    const std::vector<Tally> so_far = call.download(taken.tallies, tables);
     const std::vector<uint32_t> added = call.download(plan.added, tables);
-    for (const uint32_t t : stepped) s.mirrors[t]->fit(call, tallies[t], added[t], s.kept[t].load);
+    for (const uint32_t t : stepped) mirrors[t]->fit(call, so_far[t], added[t], kept[t].load);
   }
   if (call.capturing()) {
-    s.kept.pin(s.pinned);
+    kept.pin(pinned);
     for (const uint32_t t : stepped) {
       const int64_t before = orders[t].settings.step - 1;
       call.send(&orders[t].state->step, &before, sizeof(before));
     }
   }
 
-  commit(call.stream(), plan, step);
-  update(call.stream(), sums, step.algorithm);
-  for (const uint32_t t : stepped) {
-    s.mirrors[t]->note_step(s.kept[t].load);
-    s.kept.drop(t);
-  }
+  commit(call.stream(), plan, taken);
+  update(call.stream(), sums, taken.algorithm);
+  for (const uint32_t t : stepped) mirrors[t]->note_step(kept[t].load);
+  return stepped;
+}
+
+void Resident::step(Optimizer& optimizer, std::span<const Hyperparameters> settings) {
+  optimizer.validate(settings);
+  // Outside any Call, since the release of a gradient's owner may wait for a thread that waits for the GPU.
+  for (const uint32_t t : state_->step(optimizer, settings)) drop_gradient(t);
 }
 
 int64_t Resident::last_step(Optimizer& optimizer) {

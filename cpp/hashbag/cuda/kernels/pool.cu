@@ -7,7 +7,7 @@ namespace {
 
 /// Each task has as many blocks.
 uint32_t blocks_each(const PoolTasks& all) {
-  constexpr size_t kFewest = 64;
+  constexpr size_t kFewest = (kMostBlocks + 255) / 256;
   const size_t share = all.count == 0 ? 0 : kMostBlocks / all.count;
   return static_cast<uint32_t>(blocks_for(all.most_bags, all.widest, share < kFewest ? kFewest : share));
 }

@@ -18,8 +18,13 @@
 namespace hashbag::cuda {
 
 inline constexpr uint32_t kWarp = 32, kBlock = 256, kAllLanes = 0xFFFFFFFF;
+#ifdef __CUDACC__
 /// Enough to fill any GPU several times over. It is a constant so that no result depends on the GPU.
 inline constexpr size_t kMostBlocks = 16384;
+#else
+/// So few that small tests go round the kernels' loops.
+inline constexpr size_t kMostBlocks = 3;
+#endif
 /// The columns that a thread takes at once.
 inline constexpr uint32_t kQuad = 4;
 /// The vectors whose loads a thread has in flight.

@@ -11,7 +11,7 @@ namespace hashbag::cuda {
 namespace {
 
 constexpr uint32_t kChunk = 64, kLargeChunk = kChunk * kChunk;
-constexpr size_t kNormBlocks = 1024;
+constexpr size_t kNormBlocks = kMostBlocks / 16 + 2;
 
 HASHBAG_SHARED uint32_t chunks_in(uint32_t shares, uint32_t size) { return (shares + size - 1) / size; }
 HASHBAG_SHARED size_t partial_pitch(const Sums& sums) {
@@ -31,26 +31,26 @@ HASHBAG_DEVICE Quad sum_shares(const Sums& sums, uint32_t first, uint32_t count,
   Quad sum{};
   for (const uint32_t end = first + count; first < end;) {
     Share shares[kInFlight];
+    bool unscaled[kInFlight];
     Quad values[kInFlight];
     HASHBAG_UNROLL
-    for (Share& share : shares) {
+    for (uint32_t k = 0; k < kInFlight; ++k) {
       const uint32_t usable = least(end - first, largest);
-      if (usable >= kChunk) {
-        const uint32_t size = usable >= kLargeChunk ? kLargeChunk : kChunk;
-        share = {partial(sums, first, size), 1.0F};
-        first += size;
+      unscaled[k] = usable > 0 && usable < kChunk;
+      shares[k] = {};
+      if (unscaled[k]) {
+        shares[k] = sums.shares[first++];
       } else if (usable > 0) {
-        share = sums.shares[first++];
-        share.weight *= scale;
-      } else {
-        share = {};
+        const uint32_t size = usable >= kLargeChunk ? kLargeChunk : kChunk;
+        shares[k] = {partial(sums, first, size), 1.0F};
+        first += size;
       }
     }
     HASHBAG_UNROLL
     for (uint32_t k = 0; k < kInFlight; ++k)
       values[k] = shares[k].gradient != nullptr ? part.load(shares[k].gradient) : Quad{};
     HASHBAG_UNROLL
-    for (uint32_t k = 0; k < kInFlight; ++k) sum.add(values[k], shares[k].weight);
+    for (uint32_t k = 0; k < kInFlight; ++k) sum.add(values[k], shares[k].weight * (unscaled[k] ? scale : 1));
   }
   return sum;
 }
@@ -87,7 +87,8 @@ HASHBAG_DEVICE float sum_squares(const Sums& sums, uint32_t e, const Target& tar
 }
 
 template <typename Rule>
-__global__ void __launch_bounds__(kBlock, Rule::kPerValue > 0 ? 3 : 4) update_kernel(Sums sums) {
+__global__ void __launch_bounds__(kBlock, Rule::kPerValue + Rule::kPerRow > 0 ? 3 : 4)
+    update_kernel(Sums sums) {
   const Group group(sums.widest);
   for (uint32_t e = group.number, count = *sums.count; e < count; e += group.count) {
     const Entry entry = sums.entries[e];
