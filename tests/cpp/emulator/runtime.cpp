@@ -170,9 +170,9 @@ cudaError_t cudaFreeHost(void* memory) { return std::free(memory), cudaSuccess; 
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* memory) {
   const Locked machine;
-  auto at = machine->allocations.upper_bound(memory);
+  const auto at = std::make_reverse_iterator(machine->allocations.upper_bound(memory));
   const bool ours =
-      at != machine->allocations.begin() && (--at, memory < static_cast<const char*>(at->first) + at->second);
+      at != machine->allocations.rend() && memory < static_cast<const char*>(at->first) + at->second;
   attributes->type = ours ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
   return cudaSuccess;
 }

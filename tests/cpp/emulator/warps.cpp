@@ -80,7 +80,7 @@ __attribute__((noinline, no_sanitize("address", "undefined"))) void jump(Fiber& 
   }
   __builtin_longjmp(to.registers, 1);
 }
-__attribute__((noinline, no_sanitize("address", "undefined"))) void swap(Fiber& from, Fiber& to) {
+__attribute__((noinline, no_sanitize("address", "undefined"))) void save_and_jump(Fiber& from, Fiber& to) {
   if (__builtin_setjmp(from.registers) == 0) jump(to);
 }
 
@@ -99,7 +99,7 @@ void switch_to(Fiber& to) {
 #ifdef __SANITIZE_ADDRESS__
   __sanitizer_start_switch_fiber(&from.fake_stack, to.stack, to.stack_bytes);
 #endif
-  swap(from, to);
+  save_and_jump(from, to);
   arrive(from);
 }
 
