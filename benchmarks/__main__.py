@@ -16,6 +16,7 @@ from typing import Any
 import hashbag as hb
 from benchmarks import (
     checkpoints,
+    gpu,
     memory,
     pipeline,
     placement,
@@ -49,6 +50,7 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "files": (placement.files, placement.WORKLOADS),
     "checkpoints": (checkpoints.save_and_load, ()),
     "serving": (serving.lookups, serving.MODELS),
+    "gpu": (gpu.step, gpu.WORKLOADS),
 }
 
 

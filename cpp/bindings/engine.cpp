@@ -59,4 +59,10 @@ NB_MODULE(_engine, m) {
   bind_transfer(store);
   bind_exchange(m, store);
   bind_serving(m);
+#ifdef HASHBAG_BACK_END
+  m.attr("BACK_END") = HASHBAG_BACK_END;
+  bind_cuda(m, store);
+#else
+  m.attr("BACK_END") = nb::none();
+#endif
 }

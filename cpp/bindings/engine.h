@@ -100,5 +100,6 @@ void bind_optimizers(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_transfer(nb::class_<SharedStore>& store);
 void bind_exchange(nb::module_& m, nb::class_<SharedStore>& store);
 void bind_serving(nb::module_& m);
+void bind_cuda(nb::module_& m, nb::class_<SharedStore>& store);
 
 }  // namespace hashbag::python

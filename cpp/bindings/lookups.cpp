@@ -2,6 +2,7 @@
 #include "lookups.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -55,13 +56,17 @@ nb::list finish(const SharedStore& self, Record& record, bool training) {
   return outputs_of(*record.lookup, record.lookup->take_values());
 }
 
-Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t columns) {
-  if (!gradient) return {};
-  if (gradient->shape(0) != rows || gradient->shape(1) != columns ||
-      (rows > 0 && columns > 1 && gradient->stride(1) != 1)) {
-    reject("a gradient must have the shape of its output, with adjacent columns");
-  }
-  return {gradient->data(), static_cast<size_t>(gradient->stride(0))};
+/// The batch must stay as it is until the lookup is finished.
+Record begin(const SharedStore& self, const Wiring& wiring, const HeldBatch& batch, bool pooled,
+             bool for_backward) {
+  const Working working;
+  return {std::make_shared<Lookup>(self.store.tables(), wiring, batch,
+                                   LookupOptions{pooled, false, for_backward})};
+}
+
+void finish_into(const SharedStore& self, Record& record, bool training, const DeviceVector<float>& out) {
+  float* values = room_for(record.lookup->floats(), out);
+  self.reading([&](const Store& store) { record.lookup->run(store.tables(), training, values); });
 }
 
 /// Returns whether any table's kept gradient has overflowed.
@@ -85,18 +90,14 @@ Capsule weight_gradients(const SharedStore& self, const Record& record, const Gr
 
 HeldBatch::HeldBatch(Vector<Id> given_ids, Lengths given_lengths, bool offsets,
                      std::optional<Vector<float>> given_weights, std::optional<int64_t> stated_samples)
-    : Batch{.ids = span_of(given_ids), .lengths = {}, .is_offsets = offsets, .samples = stated_samples},
+    : Batch{.ids = span_of(given_ids),
+            .lengths = lengths_of(given_lengths),
+            .is_offsets = offsets,
+            .samples = stated_samples},
       ids_(std::move(given_ids)),
       lengths_(std::move(given_lengths)),
       weights_(std::move(given_weights)) {
   if (weights_) weights = span_of(*weights_);
-  if (lengths_.dtype() == nb::dtype<int32_t>()) {
-    lengths = std::span(static_cast<const int32_t*>(lengths_.data()), lengths_.size());
-  } else if (lengths_.dtype() == nb::dtype<int64_t>()) {
-    lengths = std::span(static_cast<const int64_t*>(lengths_.data()), lengths_.size());
-  } else {
-    throw nb::type_error("lengths must be int32 or int64");
-  }
 }
 
 nb::list outputs_of(const Layout& layout, Scratch<float> values) {
@@ -113,19 +114,25 @@ nb::list outputs_of(const Layout& layout, Scratch<float> values) {
   return outputs;
 }
 
-std::vector<Strided> by_output(const Layout& layout, const Gradients& gradients) {
-  if (layout.pooled()) return layout.split(strided(gradients.at(0), layout.samples(), layout.width()));
-  std::vector<Strided> parts;
-  parts.reserve(gradients.size());
-  for (const Output& output : layout.outputs()) {
-    parts.push_back(strided(gradients.at(parts.size()), output.bag_count, output.dim));
+float* room_for(size_t count, const DeviceVector<float>& out) {
+  if (out.size() != count) reject("there is room for ", out.size(), " values, but ", count, " are needed");
+  return out.data();
+}
+
+Strided strided(const std::optional<Gradient>& gradient, size_t rows, size_t columns) {
+  if (!gradient) return {};
+  if (gradient->shape(0) != rows || gradient->shape(1) != columns ||
+      (rows > 0 && columns > 1 && gradient->stride(1) != 1)) {
+    reject("a gradient must have the shape of its output, with adjacent columns");
   }
-  return parts;
+  return {gradient->data(), static_cast<size_t>(gradient->stride(0))};
 }
 
 void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store) {
   const nb::class_<Wiring> wiring(m, "Wiring");
-  const nb::class_<Record> record(m, "Record");
+  nb::class_<Record>(m, "Record").def("matrices", [](const Record& self) {
+    return matrices_of(*self.lookup);
+  });
   nb::class_<HeldBatch>(m, "Batch")
       .def(nb::init<Vector<Id>, Lengths, bool, std::optional<Vector<float>>, std::optional<int64_t>>(),
            "ids"_a.noconvert(), "lengths"_a.noconvert(), "is_offsets"_a, "weights"_a.noconvert().none(),
@@ -142,7 +149,13 @@ void bind_lookups(nb::module_& m, nb::class_<SharedStore>& store) {
   store
       .def("wire", [](const SharedStore& self,
                       std::vector<std::string> keys) { return self.store.wire(std::move(keys)); })
+      .def("wire_chosen",
+           [](const SharedStore& self, std::vector<std::string> keys, const std::vector<uint32_t>& chosen) {
+             return self.store.wire(std::move(keys), chosen);
+           })
       .def("lookup", lookup)
+      .def("begin", begin, nb::keep_alive<0, 3>())
+      .def("finish_into", finish_into, "record"_a, "training"_a, "out"_a.noconvert())
       .def("prepare", prepare)
       .def("finish", finish)
       .def("backward", backward, "record"_a, "gradients"_a.noconvert())

@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,6 +128,20 @@ def train(
     ttl_steps: Annotated[
         int | None, Option(metavar="N", min=1, max=2**63 - 1, help="Drop a row after N steps without it.")
     ] = None,
+    device: Annotated[
+        str, Option(metavar="NAME", help="Where the model runs, such as cuda. Each trainer takes its own.")
+    ] = Settings.device,
+    placement: Annotated[
+        str | None,
+        Option(
+            metavar="WHERE",
+            help="Memory of the tables: device, host, numa:N or file:PATH.  [default: the model's]",
+        ),
+    ] = None,
+    cache_bytes: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=2**48, help="Keep this many bytes of hot rows in the model's memory."),
+    ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write checkpoints to this folder.")] = None,
     checkpoint_every: Annotated[
         int | None, Option(metavar="N", min=1, help=f"Steps between checkpoints.  [default: {Output.every}]")
@@ -141,6 +156,8 @@ def train(
         fail("--samples sets the amount of synthetic data, and cannot be given with files")
     if evict and not max_rows:
         fail("--evict needs --max-rows")
+    if memory_ranks and placement not in (None, "remote"):
+        fail("--memory-ranks hold all the tables, so --placement cannot be given with them")
     if out is None and (checkpoint_every or overwrite):
         fail("--checkpoint-every and --overwrite need --out")
 
@@ -159,6 +176,9 @@ def train(
         max_rows,
         evict,
         ttl_steps,
+        device,
+        placement,
+        cache_bytes,
     )
     output = Output(out, checkpoint_every or Output.every, overwrite)
     processes = (ranks or 1) + memory_ranks
@@ -206,6 +226,7 @@ def _take_part(
 ) -> None:
     import torch
 
+    from hashbag.trainer.devices import backend_for
     from hashbag.trainer.display import progress_bars, summary
     from hashbag.trainer.join import joined
     from hashbag.trainer.run import run
@@ -213,7 +234,8 @@ def _take_part(
 
     if threads:
         torch.set_num_threads(threads)
-    with joined() if is_a_rank() else nullcontext((0, 1)) as (rank, size):
+    backend = partial(backend_for, settings.device, memory_ranks)
+    with joined(backend) if is_a_rank() else nullcontext((0, 1)) as (rank, size):
         team = divide_world(rank, size, ranks, memory_ranks)
         report = run(inputs, output, settings, team, lambda: progress_bars(synthetic=not inputs.files))
     if report:

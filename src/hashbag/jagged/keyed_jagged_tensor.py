@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hashbag.jagged.bags import Bags, Device
 from hashbag.jagged.jagged_tensor import JaggedTensor
@@ -18,8 +19,11 @@ class KeyedJaggedTensor(Bags):
     `stride` is the number of samples, which is the same for every key. The constructor only stores its
     arguments; a lookup, and methods that cut the values, check them. The arguments from `length_per_key`
     to `jt_dict` are TorchRec's caches. They are accepted and ignored, since a cache goes stale when a
-    buffer is refilled.
+    buffer is refilled. Only on an accelerator, where counting would wait, is `length_per_key` kept, until
+    the lengths are next edited.
     """
+
+    _counted: tuple[list[int], Tensor, int] | None = None
 
     def __init__(
         self,
@@ -52,6 +56,8 @@ class KeyedJaggedTensor(Bags):
         self._lengths = lengths
         self._offsets = offsets
         self._stride = stride
+        if length_per_key is not None:
+            self._note_counts(length_per_key)
 
     @staticmethod
     def from_lengths_sync(
@@ -145,6 +151,13 @@ class KeyedJaggedTensor(Bags):
         """The number of values of each key."""
         return [end - start for start, end in pairwise(self.offset_per_key())]
 
+    def length_per_key_or_none(self) -> list[int] | None:
+        """Of a batch on an accelerator, if the host knows them: from the constructor, or from `to`."""
+        if self._counted is None:
+            return None
+        counts, bounds, version = self._counted
+        return counts if bounds is self._bounds() and bounds._version == version else None
+
     def offset_per_key(self) -> list[int]:
         """Where each key's values start, then where the last one's end."""
         stride = self.stride()
@@ -188,12 +201,30 @@ class KeyedJaggedTensor(Bags):
     ) -> KeyedJaggedTensor:
         """The batch on another device. `dtype` applies to the weights."""
         moved = super().to(device, non_blocking)
+        bounds, keys = self._bounds(), len(self._keys)
+        if bounds is not None and bounds.is_cpu and not moved._values.is_cpu and not is_compiling():
+            lengths = self.lengths()
+            if keys and lengths.ndim == 1 and len(lengths) % keys == 0:
+                moved._note_counts(lengths.reshape(keys, len(lengths) // keys).sum(1).tolist())
         if dtype is not None and moved._weights is not None:
             moved._weights = moved._weights.to(dtype)
         return moved
 
     def __repr__(self) -> str:
         return f"KeyedJaggedTensor(keys={self._keys}, {self._fields()})"
+
+    def _bounds(self) -> Tensor | None:
+        return self._offsets if self._lengths is None else self._lengths
+
+    def _note_counts(self, counts: list[int]) -> None:
+        bounds = self._bounds()
+        if (
+            isinstance(bounds, Tensor)
+            and not bounds.is_cpu
+            and not is_compiling()
+            and not bounds.is_inference()
+        ):
+            self._counted = (list(counts), bounds, bounds._version)
 
     def _views(self, runs: Sequence[tuple[int, int]]) -> list[JaggedTensor]:
         """The bags of each half-open range of keys."""

@@ -10,6 +10,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from hashbag import _engine
 from hashbag.optim.parts import LocalParts, Selection, ShardedParts
+from hashbag.optim.placed import PlacedParts
 from hashbag.optim.signal import SharedSignal
 from hashbag.optim.state import StateLayout
 from hashbag.tables.collection import groups_in, world_of
@@ -54,20 +55,45 @@ class TableOptimizer(torch.optim.Optimizer):
         self._model_groups = model_groups
         self._world = world_of(group for group, _ in selection)
         self._parts = self._new_parts()
-        self._count = 0
-        self._signal, self._signal_tensor = watched_scalar(1.0)
-        if self._world is not None:
-            self._signal_tensor = SharedSignal.of(self._signal_tensor, self._agree_on_overflow)
-        self.param_groups[0]["params"][0].grad = self._signal_tensor
+        self._steps = 0
+        self._connect_signal()
         for group, _ in selection:
             group.optimizers.add(self)
         for group in model_groups:
             group.siblings.update(other for other in model_groups if other is not group)
 
-    def _new_parts(self) -> LocalParts | ShardedParts:
-        if self._world is None:
-            return LocalParts(self._selection, self._algorithm)
-        return ShardedParts(self._selection, self._algorithm, self._world)
+    def _new_parts(self, like: LocalParts | None = None) -> LocalParts | ShardedParts:
+        if self._world is not None:
+            return ShardedParts(self._selection, self._algorithm, self._world)
+        placed = any(group.accelerator for group, _ in self._selection)
+        return (PlacedParts if placed else LocalParts)(self._selection, self._algorithm, like)
+
+    def _connect_signal(self) -> None:
+        self._signal, tensor = watched_scalar(1.0)
+        if self._world is not None or any(group.accelerator for group in self._model_groups):
+            tensor = SharedSignal.of(tensor, self._look_for_overflow)
+        self.param_groups[0]["params"][0].grad = self._signal_tensor = tensor
+
+    def follow_tables(self) -> None:
+        if isinstance(self._parts, LocalParts):
+            self._parts = self._new_parts(self._parts)
+        self._connect_signal()
+        self.reset_signal()
+
+    def count_replays(self) -> None:
+        if type(self._parts) is PlacedParts:
+            self._steps += self._parts.replayed()
+
+    @property
+    def _count(self) -> int:
+        """The steps so far."""
+        self.count_replays()
+        return self._steps
+
+    @_count.setter
+    def _count(self, steps: int) -> None:
+        self.count_replays()
+        self._steps = steps
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_selection"):
@@ -121,7 +147,8 @@ class TableOptimizer(torch.optim.Optimizer):
             if group.sentinel.scaled(scale) and group.store.has_gradient():
                 self._fail(RuntimeError(_SCALED_BY_TORCH))
 
-        self._count += self._parts.step(self.param_groups, self._count + 1, scale)
+        self.count_replays()
+        self._steps += self._parts.step(self.param_groups, self._steps + 1, scale)
         self._signal[0] = 1.0
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -132,7 +159,13 @@ class TableOptimizer(torch.optim.Optimizer):
     def reset_signal(self) -> None:
         self._signal[0] = math.inf if self._parts.overflowed() else 1.0
 
-    def _agree_on_overflow(self) -> None:
+    def _look_for_overflow(self) -> None:
+        # A scaler on an accelerator has only begun to copy its scale and its flag to the signal's CPU.
+        for accelerator in {group.accelerator for group in self._model_groups}:
+            if accelerator:
+                accelerator.synchronize()
+        if isinstance(self._parts, PlacedParts) and self._parts.overflowed_on_device():
+            self._signal[0] = math.inf
         if self._world and any(self._world.vote("GradScaler's check", not math.isfinite(self._signal[0]))):
             self._signal[0] = math.inf
 

@@ -21,13 +21,26 @@ _numbers = itertools.count(1)
 
 
 class LocalParts:
-    def __init__(self, selection: Selection, algorithm: _engine.Algorithm) -> None:
-        self._parts = [_engine.Optimizer(group.store, algorithm, chosen) for group, chosen in selection]
-        self._counts = [len(chosen) for _, chosen in selection]
+    """With `like`, it takes over that one's state."""
+
+    def __init__(
+        self, selection: Selection, algorithm: _engine.Algorithm, like: "LocalParts | None" = None
+    ) -> None:
+        self._selection = selection
+        self._parts: list[_engine.Optimizer] = (
+            like._parts
+            if like
+            else [
+                group.cold(True, _engine.Optimizer, group.native, algorithm, chosen)
+                for group, chosen in selection
+            ]
+        )
         self._places = [
-            (p, i) for p, count in zip(self._parts, self._counts, strict=True) for i in range(count)
+            (part, i)
+            for part, (_, chosen) in zip(self._parts, selection, strict=True)
+            for i in range(len(chosen))
         ]
-        self._number = next(_numbers)
+        self._number: int = like._number if like else next(_numbers)
 
     def number(self) -> int:
         """No other optimizer's state has the same."""
@@ -50,14 +63,14 @@ class LocalParts:
 
     def read_state(self, position: int, ids: Tensor) -> Tensor:
         part, index = self._places[position]
-        return from_dlpack(part.read_state(index, integers(ids, "ids")))
+        group, _ = self._selection[self._parts.index(part)]
+        return from_dlpack(group.cold(False, part.read_state, index, integers(ids, "ids")))
 
     def write_state(self, contents: Sequence[tuple[Tensor, Tensor]]) -> None:
-        for part, count in zip(self._parts, self._counts, strict=True):
-            own, contents = contents[:count], contents[count:]
-            part.write_state(
-                [integers(ids, "ids") for ids, _ in own], [floats(s, "state", 2) for _, s in own]
-            )
+        for part, (group, chosen) in zip(self._parts, self._selection, strict=True):
+            own, contents = contents[: len(chosen)], contents[len(chosen) :]
+            ids, states = [integers(ids, "ids") for ids, _ in own], [floats(s, "state", 2) for _, s in own]
+            group.cold(True, part.write_state, ids, states)
 
 
 class ShardedParts:

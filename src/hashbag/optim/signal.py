@@ -1,4 +1,4 @@
-"""The gradient through which an optimizer of sharded tables speaks to `GradScaler`."""
+"""The gradient through which an optimizer speaks to `GradScaler`, if an overflow may be known elsewhere."""
 
 import weakref
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class SharedSignal(Tensor):
-    """Has the ranks agree on an overflow when a scaler looks for one, so that no other run pays for that."""
+    """Asks the other ranks and the GPU when a scaler looks for one, so that no other run pays for that."""
 
     _agree: "weakref.WeakMethod[Callable[[], None]]"
 
@@ -18,6 +18,9 @@ class SharedSignal(Tensor):
         signal = tensor.as_subclass(cls)
         signal._agree = weakref.WeakMethod(agree)
         return signal
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.as_subclass(Tensor).clone()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -32,6 +32,10 @@ class Planner:
     def reads(self, features: Any) -> bool:
         return self._features.issubset(features.keys())
 
+    def reads_on_host(self, features: Any) -> bool:
+        lanes = self.group.lanes
+        return self.reads(features) and (not lanes or any(lane.reads_ids_on_host for lane in lanes))
+
     def learn(self) -> None:
         """Call when a batch is over."""
         seen, self.lookahead.seen = self.lookahead.seen, {}
@@ -59,4 +63,7 @@ class Planner:
         tables = self._collection
         weighted = isinstance(tables, EmbeddingBagCollection) and tables.is_weighted()
         pooled = isinstance(tables, EmbeddingBagCollection)
-        return {Kind(tuple(features.keys()), pooled, weighted, False): tables.training}
+        lanes = [lane for lane in self.group.lanes if lane.reads_ids_on_host] if self.group.lanes else [None]
+        return {
+            Kind(tuple(features.keys()), pooled, weighted, False, lane): tables.training for lane in lanes
+        }

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from hashbag import _engine
+from hashbag.devices.accelerator import accelerator_of
 from hashbag.pipeline.batches import cloned, is_keyed, keyed_leaves, map_leaves, may_refill, moved
 from hashbag.pipeline.planner import Planner, Wishes
 from hashbag.tables.collection import Collection
@@ -70,8 +71,9 @@ class Stages:
         self._cores = (
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         )
-        self._device = device
-        self._stream = torch.Stream(device) if device and device.type not in ("cpu", "meta") else None
+        self._accelerator = accelerator = device and accelerator_of(device)
+        self._device = accelerator.device if accelerator else device  # another thread has another current one
+        self._stream = accelerator.new_stream() if accelerator and accelerator.has_streams else None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "hashbag-plan", _run_serially)
         self.planners = [Planner(collection, self._plan_in_background) for collection in tables]
         self._early_stage = "route" if any(planner.group.world for planner in self.planners) else "plan"
@@ -84,8 +86,13 @@ class Stages:
     def request(self) -> None:
         """Starts on one more batch."""
         # With no core to spare, planning local lookups early would only hold up torch's threads.
-        crowded = self._stream is None and torch.get_num_threads() >= max(self._cores, 2)
-        request = _Request([{} if crowded and not p.group.world else p.wishes for p in self.planners])
+        crowded = self._accelerator is None and torch.get_num_threads() >= max(self._cores, 2)
+        request = _Request(
+            [
+                {} if crowded and not (p.group.world or p.group.accelerator) else p.wishes
+                for p in self.planners
+            ]
+        )
         if torch._C._autograd._profiler_enabled():
             for name in ("load", *(["copy"] if self._device else []), self._early_stage):
                 request.watched[name] = threading.Event()
@@ -96,8 +103,8 @@ class Stages:
         """The oldest batch that was requested. Raises what its loader raised."""
         with stage("wait_for_batch"):
             ready = self._requests.popleft().wait()
-        if ready and self._stream is not None:
-            current = torch.accelerator.current_stream(self._stream.device)
+        if ready and self._accelerator and self._stream is not None:
+            current = self._accelerator.current_stream()
             map_leaves(lambda leaf: self._hand_over(leaf, current), ready.batch)
         return ready
 
@@ -107,7 +114,7 @@ class Stages:
         return future.result() if future and future.done() and not future.exception() else None
 
     def on_device(self, batch: Any) -> Any:
-        """All but the ids that feed the tables, which are in host memory."""
+        """All but the ids that the host looks up."""
         device = self._device
         return (
             batch
@@ -131,8 +138,13 @@ class Stages:
         with stage("plan"):
             self._worker.submit(_Request([]).stage("plan")(task))
 
+    def _copying(self) -> contextlib.AbstractContextManager[Any]:
+        if self._accelerator and self._stream is not None:
+            return self._accelerator.using(self._stream)
+        return contextlib.nullcontext()
+
     def _feeds_tables(self, leaf: Any) -> bool:
-        return is_keyed(leaf) and any(planner.reads(leaf) for planner in self.planners)
+        return is_keyed(leaf) and any(planner.reads_on_host(leaf) for planner in self.planners)
 
     def _hand_over(self, leaf: Any, stream: torch.Stream) -> None:
         if hasattr(leaf, "record_stream") and not self._feeds_tables(leaf):
@@ -158,7 +170,7 @@ class Stages:
     def _plan(self, request: _Request, batch: Any) -> None:
         try:
             if self._device:
-                with request.stage("copy"), self._stream or contextlib.nullcontext():
+                with request.stage("copy"), self._copying():
                     batch = self.on_device(batch)
             with request.stage(self._early_stage):
                 leaves = keyed_leaves(batch)

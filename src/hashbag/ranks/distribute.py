@@ -22,7 +22,7 @@ from hashbag.tables.group import TableGroup
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 # Raise it with any change to what ranks send each other.
-_PROTOCOL = 1
+_PROTOCOL = 2
 _FIELD_NAMES = {
     "dim": "embedding_dim",
     "features": "feature_names",
@@ -79,7 +79,8 @@ def _shard(
     ]
     for group in groups:
         group.release_store()
-    world = World(job, Shards(job, groups, bucketing), exchange)
+    bulk = job.bulk(next(filter(None, (group.accelerator for group in groups)), None))
+    world = World(job, Shards(job, groups, bucketing), exchange, bulk)
     first = 0
     for group in groups:
         group.use_store(ShardedStore(world, first, len(group.specs)))

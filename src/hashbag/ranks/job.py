@@ -9,6 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hashbag.devices.accelerator import Accelerator
+from hashbag.ranks.link import Bulk
+
 _GOODBYE_TAG, _PROBE_TAG = 1, 2
 # A memory rank waits as long as the trainers do other things. This is under 2^31 ms.
 _IDLE_TIMEOUT = datetime.timedelta(days=24)
@@ -27,10 +30,11 @@ class Job:
         trainers = list(range(self.trainers))
         self.dense_group = dist.new_group(trainers, timeout=self.timeout)
         self.user_group = dist.new_group(trainers, timeout=self.timeout)
-        # Tables are in host memory, whatever the default group is for.
+        # Ids and headers are in host memory, whatever the default group is for.
         self.table_group = dist.new_group(
             backend="gloo", timeout=self.timeout if self.is_trainer else _IDLE_TIMEOUT
         )
+        self._bulk_group: dist.ProcessGroup | None = None
         self.models = 0
         # Set while the memory ranks serve a model: one ends that, the other completes what is under way.
         self.dismiss: Callable[[], None] | None = None
@@ -40,6 +44,19 @@ class Job:
         elif memory_ranks:
             # Unlike atexit, this also runs in multiprocessing's children, and not in this process's own.
             multiprocessing.util.Finalize(None, self._say_goodbye, exitpriority=0)
+
+    def bulk(self, accelerator: Accelerator | None) -> Bulk | None:
+        """All ranks call it together, each with its model's accelerator."""
+        backend = accelerator and accelerator.collectives(dist.get_backend_config())
+        own = (backend, accelerator.identity()) if accelerator and backend else None
+        everyones: list[Any] = [None] * self.size
+        dist.all_gather_object(everyones, own, group=self.table_group)
+        # NCCL refuses two ranks on one GPU.
+        if not accelerator or None in everyones or len(set(everyones)) < self.size:
+            return None
+        if self._bulk_group is None:
+            self._bulk_group = dist.new_group(backend=backend, timeout=self.timeout)
+        return Bulk(self._bulk_group, accelerator)
 
     def trainers_have_exited(self) -> bool:
         """For a memory rank that has lost contact. If some have left in order, waits for the rest."""

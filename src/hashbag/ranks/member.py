@@ -10,15 +10,15 @@ from hashbag import _engine
 from hashbag._engine import Parcels
 from hashbag.ranks.headers import Header, flatten
 from hashbag.ranks.job import Job
-from hashbag.ranks.link import Link, Traffic, Transfer
+from hashbag.ranks.link import Bulk, Link, Traffic, Transfer
 from hashbag.ranks.shards import Shards
 from hashbag.tables.stages import stage
 
 
 class Member:
-    def __init__(self, job: Job, shards: Shards) -> None:
+    def __init__(self, job: Job, shards: Shards, bulk: Bulk | None) -> None:
         self.job = job
-        self.link = Link(job.table_group)
+        self.link = Link(job.table_group, bulk)
         self.shards = shards
         self.owner = _engine.Owner(shards.store, shards.ranks, None)
         self._traffic_before = Traffic()
@@ -65,7 +65,7 @@ class Member:
         with stage("pool"):
             vectors = self.owner.serve([(h.name, bool(h.gradient)) for h in headers], training, replies)
         with stage("exchange_vectors"):
-            self.link.start(vectors, replies).wait()
+            self.link.start(vectors, replies, bulk=True).wait()
         if any(header.ahead >= 0 for header in headers):
             with stage("exchange_ids"):
                 self._arriving = (*self._start([header.ahead for header in headers], ahead), training)
@@ -74,7 +74,7 @@ class Member:
         """Returns the error of a step that no rank took. Waits for other owners only to judge `max_rows`."""
         optimizer = self.shards.optimizers[headers[0].name]
         with stage("exchange_gradients"):
-            transfer, gradients = self._start([header.size for header in headers], sent)
+            transfer, gradients = self._start([header.size for header in headers], sent, bulk=True)
             if not optimizer.has_rows_here and not optimizer.limited:
                 self._unawaited = transfer
                 return None
@@ -87,7 +87,7 @@ class Member:
 
     def squared_norm(self, headers: list[Header], sent: Parcels | None = None) -> float:
         with stage("exchange_gradients"):
-            transfer, gradients = self._start([header.size for header in headers], sent)
+            transfer, gradients = self._start([header.size for header in headers], sent, bulk=True)
             transfer.wait()
         bits = array.array("q", array.array("d", [self.owner.squared_norm(gradients)]).tobytes())
         parts = array.array("q", [part for (part,) in self.link.swap_rows([bits] * self.link.size)])
@@ -110,9 +110,9 @@ class Member:
             self.link.traffic = self._traffic_before
         return replies
 
-    def _start(self, sizes: list[int], sent: Parcels | None) -> tuple[Transfer, Parcels]:
+    def _start(self, sizes: list[int], sent: Parcels | None, bulk: bool = False) -> tuple[Transfer, Parcels]:
         received = self.link.parcels([max(size, 0) for size in sizes], sent)
-        return self.link.start(sent, received), received
+        return self.link.start(sent, received, bulk), received
 
     def _judge(self, tables: list[int], limited: list[int], rows: list[int]) -> Exception | None:
         by_rank = self.link.swap_rows([[rows[position] for position in limited]] * self.link.size)

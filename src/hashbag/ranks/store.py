@@ -1,6 +1,6 @@
 """One collection's sharded tables, behind the interface of the engine's local store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -52,6 +52,10 @@ class ShardedStore:
         self.world.lookup(order, later, doing, training, trains)
         with stage("merge"):
             return order.merge(training, needs_rows)
+
+    def use_idle_time(self, background: Callable[[Callable[[], None]], Any]) -> None:
+        if self.world.owns_rows:
+            background(self.world.use_idle_time())
 
     def backward(self, order: _engine.Order, gradients: Sequence[Capsule | None]) -> bool:
         self._client.backward(order, gradients)

@@ -10,6 +10,7 @@ from hashbag import _engine
 from hashbag._engine import Order, Parcels
 from hashbag.ranks.headers import Header, Op, disagree, explain, rebuild
 from hashbag.ranks.job import Job
+from hashbag.ranks.link import Bulk
 from hashbag.ranks.member import Member
 from hashbag.ranks.shards import ShardOptimizer, Shards
 from hashbag.tables.stages import stage
@@ -23,10 +24,12 @@ def digest(*parts: object) -> int:
 
 
 class World:
-    def __init__(self, job: Job, shards: Shards, exchange: _engine.Exchange) -> None:
+    def __init__(
+        self, job: Job, shards: Shards, exchange: _engine.Exchange, bulk: Bulk | None = None
+    ) -> None:
         self.job = job
         self.shards = shards
-        self.member = Member(job, shards)
+        self.member = Member(job, shards, bulk)
         self.client = shards.client = _engine.Client(shards.store, shards.ranks, exchange)
         self.tables = list(range(len(shards.specs)))
         self.owns_rows = any(job.rank in shards.owners(table) for table in self.tables)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from hashbag import _engine
-from hashbag.tables.arrays import from_dlpack, integers
+from hashbag.tables.arrays import from_dlpack, host_batch, integers, parts_of
 from hashbag.tables.config import EmbeddingBagConfig, EmbeddingConfig, PoolingType, specify
 from hashbag.tables.handle import Ids
 from hashbag.tables.interface import Pooled, Tables, Unpooled
-from hashbag.tables.lookup import native_batch
 
 
 def open(path: str | os.PathLike[str], *, verify: bool = True, copy: bool = False) -> dict[str, "Frozen"]:
@@ -94,7 +93,8 @@ class Frozen(Tables):
         return FrozenTable(self._source, self._index_of(name))
 
     def _lookup(self, features: Any, pooled: bool, weighted: bool) -> Sequence[Tensor]:
-        batch, weights = native_batch(features, weighted)
+        parts = parts_of(features, weighted)
+        batch, weights = host_batch(parts), parts.weights
         source, keys = self._source, features.keys()
         wired = source.wired
         if wired is None or wired[0] != keys:

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from hashbag.devices.accelerator import accelerator_of
 from hashbag.tables import state
 from hashbag.tables.config import specify
 from hashbag.tables.group import TableGroup
 from hashbag.tables.handle import Table
-from hashbag.tables.interface import Tables, require_cpu
+from hashbag.tables.interface import Tables
 from hashbag.tables.lookup import lookup
 
 if TYPE_CHECKING:
     from hashbag.ranks.world import World
 
-Device = torch.device | str | None
+Device = torch.device | str | int | None
 Self = TypeVar("Self", bound="Collection")
 
 
@@ -28,18 +29,24 @@ class Collection(Tables):
 
     def __init__(self, tables: Iterable[Any], device: Device, seed: int, cache_bytes: int | None) -> None:
         super().__init__()
-        require_cpu(torch.device(device or "cpu"))
+        accelerator = accelerator_of(torch.get_default_device() if device is None else torch.device(device))
         self._configs = list(tables)
         specs = [specify(config) for config in self._configs]
         if not specs:
             raise ValueError("a collection needs at least one table")
-        self.sentinel = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
+        home = accelerator.device if accelerator else "cpu"
+        self.sentinel = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device=home))
         self._group = TableGroup(specs, operator.index(seed) % 2**64, self.sentinel, _budget(cache_bytes))
         if torch.device(device or "cpu").type != "meta" and not any(spec.remote for spec in specs):
             _ = self._group.store
         self._name_outputs(specs)
         for config, spec in zip(self._configs, specs, strict=True):
             config.feature_names = list(spec.features)  # as TorchRec does; its models read them back
+
+    @property
+    def device(self) -> torch.device:
+        """Where the outputs are."""
+        return self._group.sentinel.parameter.device
 
     def table(self, name: str) -> Table:
         """The handle of one table."""
@@ -65,13 +72,18 @@ class Collection(Tables):
             self._parameters["sentinel"] = sentinel
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Rows and outputs are fp32 on the CPU whatever the rest of the model is converted to.
-        probe = fn(torch.zeros(1, device="cpu"))
-        require_cpu(probe.device)
+        # Rows and outputs are fp32 whatever the rest of the model is converted to.
+        probe = fn(torch.zeros(1, device=self.device))
         if probe.is_cpu and probe.is_shared():
             raise RuntimeError(
                 "hashbag's tables cannot be shared between processes: each would train its own"
             )
+        if not probe.is_meta and probe.device != self.device:
+            self._group.move(accelerator_of(probe.device))
+            sentinel = self.sentinel
+            sentinel.grad = None
+            super()._apply(lambda t: t.to(probe.device) if t is sentinel else t, recurse=False)
+            self._group.watch(self.sentinel)
         with self._without_sentinel():
             super()._apply(fn, recurse)
         return self

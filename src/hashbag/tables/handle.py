@@ -46,7 +46,7 @@ class Table:
     def write(self, ids: Ids, rows: Tensor | Sequence[Sequence[float]]) -> None:
         """Sets rows, inserting ids as needed. Of duplicates the last wins. Optimizer state is kept."""
         try:
-            values = floats(torch.as_tensor(rows), f'table "{self.name}": rows', 2)
+            values = floats(_on_host(rows), f'table "{self.name}": rows', 2)
         except Exception as error:
             self._group.fail(error)
         self._group.store.write(self._index, self._ids(ids), values)
@@ -72,13 +72,19 @@ class Table:
 
     def _ids(self, ids: Ids) -> Any:
         try:
-            return integers(torch.as_tensor(ids), "ids")
+            return integers(_on_host(ids), "ids")
         except Exception as error:
             self._group.fail(error)
 
 
 def hit_rate(stats: dict[str, Any]) -> float | None:
     return max(1 - stats["cache_misses"] / stats["cache_reads"], 0.0) if stats["cache_reads"] else None
+
+
+def _on_host(values: Any) -> Tensor:
+    if not isinstance(values, Tensor):
+        return torch.as_tensor(values, device="cpu")
+    return values if values.is_meta else values.cpu()
 
 
 def balance(rows: Sequence[int]) -> float:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from hashbag.devices.accelerator import known
 from hashbag.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from hashbag.tables.arrays import ids_per_key
 from hashbag.tables.config import TableSpec
 
 
@@ -55,11 +57,12 @@ class Tables(torch.nn.Module):
         outputs = self._lookup(features, False, False)
         keys = list(features.keys())
         lengths = features.lengths() if hasattr(features, "lengths") else features.offsets().diff()
+        ids = features.values() if with_ids else None
+        if not outputs[0].is_cpu:
+            lengths, ids = known[outputs[0].device].crossing.up([lengths, ids])
         lengths = lengths.reshape(len(keys), len(lengths) // len(keys))
         lengths_of = dict(zip(keys, lengths.unbind(), strict=True))
-        ids_of = (
-            dict(zip(keys, features.values().split(lengths.sum(1).tolist()), strict=True)) if with_ids else {}
-        )
+        ids_of = {} if ids is None else dict(zip(keys, ids.split(ids_per_key(features)), strict=True))
         read = (feature for spec in self._specs for feature in spec.features)
         result = {}
         for name, feature, values in zip(self._names, read, outputs, strict=True):
@@ -111,9 +114,3 @@ class Unpooled(Tables):
 
     def embedding_names_by_table(self) -> list[list[str]]:
         return self._names_by_table
-
-
-def require_cpu(device: torch.device) -> None:
-    # TorchRec programs ask for "meta" to put off allocation, which growing tables do anyway.
-    if device.type not in ("cpu", "meta"):
-        raise ValueError(f"hashbag's tables live in CPU memory and cannot be placed on {device}")

@@ -15,6 +15,8 @@ class Kind(NamedTuple):
     weighted: bool
     needs_rows: bool
     """For the gradient of the per-id weights."""
+    lane: Any = None
+    """Under an accelerator, which of the collection's tables it reads."""
 
 
 @dataclasses.dataclass
@@ -50,3 +52,15 @@ class Lookahead:
                 prepared.announced = True
                 return prepared.work
         return None
+
+
+def take_prepared(
+    lookaheads: list[Lookahead], kind: Kind, batch: _engine.Batch, trains: bool
+) -> tuple[Any, Lookahead | None]:
+    """Notes a lookup, and gives its early work with the lookahead that had it."""
+    for lookahead in lookaheads:
+        lookahead.seen[kind] = trains or lookahead.seen.get(kind, False)
+    for lookahead in reversed(lookaheads):
+        if (work := lookahead.take(kind, batch)) is not None:
+            return work, lookahead
+    return None, None

@@ -2,9 +2,13 @@
 
 import array
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from hashbag.devices.accelerator import Accelerator
 
 # Small enough to add nothing to a norm, large enough to stay a normal number after any unscaling.
 _MARK = 2.0**-60
@@ -29,7 +33,7 @@ class Sentinel:
         self.parameter = parameter
         self._value, self._mark = watched_scalar(0.0)
         wanted = parameter.requires_grad
-        parameter.requires_grad_(True).register_hook(_ignore)
+        self.hook = parameter.requires_grad_(True).register_hook(_ignore)
         parameter.requires_grad_(wanted)
 
     def mark(self) -> None:
@@ -49,4 +53,27 @@ class Sentinel:
         gradient = self.parameter.grad
         if gradient is not None and gradient is not self._mark:  # replaced, as by `p.grad = p.grad / 8`
             self._value[0] = gradient.item()
+        return self._value[0] / _MARK
+
+
+class RemoteSentinel(Sentinel):
+    """On an accelerator, where a read waits: it reads the mark only once torch has counted an edit of it."""
+
+    def __init__(self, parameter: torch.nn.Parameter, accelerator: "Accelerator") -> None:
+        super().__init__(parameter)
+        self._accelerator = accelerator
+        with torch.inference_mode(False):
+            self._mark = torch.zeros_like(parameter)
+        self._version = self._mark._version
+
+    def mark(self) -> None:
+        self._mark.fill_(_MARK)
+        self._version = self._mark._version
+        super().mark()
+
+    def _factor(self) -> float:
+        gradient = self.parameter.grad
+        edited = gradient is not self._mark or self._mark._version != self._version
+        if gradient is not None and edited and not self._accelerator.capturing():
+            self._value[0], self._version = gradient.item(), self._mark._version
         return self._value[0] / _MARK

@@ -2,6 +2,8 @@
 
 import re
 
+import torch
+
 from hashbag import TableFullError
 from hashbag.data.samples import DataError
 
@@ -25,10 +27,12 @@ def explain(error: BaseException) -> Failure | None:
         return Failure(str(error))
     if isinstance(error, TableFullError):
         return Failure(f"{str(error).partition('. Raise')[0]}; raise --max-rows, or pass --evict")
+    if isinstance(error, ValueError) and "cache_bytes is" in str(error):
+        return Failure(f"{error}; raise --cache-bytes, or lower --batch-size")
     if isinstance(error, ValueError) and (relayed := _RELAYED.fullmatch(str(error))):
         return Failure("".join(relayed.groups()))
     # Torch has no exception type of its own for running out of host memory.
-    if isinstance(error, MemoryError) or (
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     ):
         return Failure("out of memory; lower --dim or --batch-size", status=1)

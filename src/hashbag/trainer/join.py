@@ -13,10 +13,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
@@ -47,8 +48,8 @@ class _Stopped(BaseException):
 
 
 @contextmanager
-def joined() -> Iterator[tuple[int, int]]:
-    """Gives this process's rank and the number of ranks. An error inside ends the process."""
+def joined(backend: Callable[[int, int], str] = lambda rank, size: "gloo") -> Iterator[tuple[int, int]]:
+    """Gives `backend` and the caller the rank and the number of ranks. An error inside ends the process."""
     # Python's handler would not run while the rank waits in a collective.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launcher = os.environ.get(LAUNCHER)
@@ -60,13 +61,13 @@ def joined() -> Iterator[tuple[int, int]]:
         with _without_stdout():
             store, rank, size = next(rendezvous("env://"))
             board = Noticeboard(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+            dist.init_process_group(backend(rank, size), store=store, rank=rank, world_size=size)
             if speaks:
                 signal.signal(signal.SIGTERM, _stop)
             # A rank that left while others were still connecting would leave them waiting.
-            dist.barrier()
+            _barrier()
             yield rank, size
-            dist.barrier()
+            _barrier()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             dist.destroy_process_group()
     except (Exception, _Stopped) as error:
@@ -79,6 +80,11 @@ def joined() -> Iterator[tuple[int, int]]:
             print(f"Error: {failure}", file=sys.stderr, flush=True)
         # An orderly exit would wait for collectives that the other ranks will never join.
         os._exit(failure.status)
+
+
+def _barrier() -> None:
+    """`dist.barrier` would go through NCCL where there is one, which memory ranks have not joined."""
+    dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
 def _stop(*_: object) -> NoReturn:

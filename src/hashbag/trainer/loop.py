@@ -14,6 +14,7 @@ from hashbag import _features
 from hashbag.data.batches import Batch, batches
 from hashbag.data.samples import DataError, Schema, Source
 from hashbag.models import DLRM
+from hashbag.trainer.devices import choose_device
 from hashbag.trainer.failure import Failure
 from hashbag.trainer.saving import Saver
 from hashbag.trainer.settings import Output, Settings, TableOptimizer
@@ -63,10 +64,17 @@ def build_model(schema: Schema, settings: Settings, team: Team) -> DLRM:
         max_rows=settings.max_rows,
         evict=settings.evict,
         ttl_steps=settings.ttl_steps,
-        placement="remote" if team.memory_ranks else None,
+        placement="remote" if team.memory_ranks else settings.placement,
     )
     configs = [replace(common, name=name) for name in schema.sparse]
-    model = DLRM(hb.EmbeddingBagCollection(tables=configs, seed=settings.seed), len(schema.dense))
+    device = choose_device(settings.device, team)
+    try:
+        tables = hb.EmbeddingBagCollection(
+            configs, device=device, seed=settings.seed, cache_bytes=settings.cache_bytes
+        )
+    except (OSError, ValueError) as error:
+        raise Failure(str(error)) from error
+    model = DLRM(tables, len(schema.dense)).to(device)
     return hb.distribute(model, team.memory_ranks) if team.size > 1 else model
 
 
@@ -81,7 +89,9 @@ def train(
     optimizers = (
         table_optimizer(model, settings),
         # Adagrad's steps shrink by themselves, where a schedule would need the length of the stream.
-        torch.optim.Adagrad(model.parameters(), lr=settings.dense_lr, fused=True),
+        torch.optim.Adagrad(
+            model.parameters(), lr=settings.dense_lr, fused=model.tables.device.type == "cpu" or None
+        ),
     )
     saver = Saver(output, model, optimizers, source.schema, settings)
     shuffle = np.random.default_rng(settings.seed)
@@ -109,6 +119,8 @@ def train(
 
 
 def _ahead(model: DLRM, shares: Iterator[tuple[Batch, float]], team: Team) -> Iterator[tuple[Batch, float]]:
+    if model.tables.device.type != "cpu":
+        return hb.prefetch(model, shares, device=model.tables.device)
     # One process has no exchange to hide, and the pipeline's threads only take cores from the MLPs.
     return hb.prefetch(model, shares) if team.size > 1 else shares
 
@@ -129,8 +141,8 @@ def evaluate(model: DLRM, source: Source, team: Team, on_progress: OnProgress) -
     logit_bytes, label_bytes = bytearray(), bytearray()
     shares = batches(source, _EVAL_BATCH_SIZE * team.trainers, None, team.rank, team.trainers)
     for batch, done in _ahead(model, shares, team):
-        logit_bytes += model(batch.dense, batch.sparse).numpy().tobytes()
-        label_bytes += batch.labels.numpy().tobytes()
+        logit_bytes += model(batch.dense, batch.sparse).cpu().numpy().tobytes()
+        label_bytes += batch.labels.cpu().numpy().tobytes()
         on_progress("Evaluating", done)
     logits, labels = (team.collect(np.frombuffer(own, np.float32)) for own in (logit_bytes, label_bytes))
     if not np.isfinite(logits).all():

@@ -61,6 +61,9 @@ class Settings:
     max_rows: int | None = None
     evict: Eviction | None = None
     ttl_steps: int | None = None
+    device: str = "cpu"
+    placement: str | None = None
+    cache_bytes: int | None = None
 
     def plain(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,1 @@
+"""Tables under a model on an accelerator. Nothing here runs for a model on the CPU."""
