@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hashbag as hb
-from tests.devices.support import batches, fit, state
+from tests.devices.support import batches, fit, let_prefetching_catch_up, state
 from tests.support import ids, randn
 
 
@@ -26,11 +26,13 @@ def prefetching(model, sparse):
 def edits_between_prefetched_batches(model, sparse):
     seen = []
     for number, features in enumerate(hb.prefetch(model, batches(5))):
+        let_prefetching_catch_up(model)
         seen += fit(model, sparse, [features])
+        let_prefetching_catch_up(model)
         for name in "abc":
             table = model.tables.table(name)
             seen.append(table.read(torch.arange(30).to(model.tables.device)))
-            table.write(ids(number, 20), randn(2, seen[-1].shape[1]))
+            table.write(torch.arange(number, 30, 6)[:4], randn(4, seen[-1].shape[1]))
             table.erase(ids(number + 10))
     return seen
 

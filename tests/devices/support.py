@@ -1,6 +1,7 @@
 """A model of three tables and a linear layer, which trains the same way on any device."""
 
 import contextlib
+import threading
 
 import torch
 
@@ -48,6 +49,15 @@ def fit(model, sparse, features):
         model.zero_grad()
         losses.append(loss.detach())
     return [loss.cpu() for loss in losses]
+
+
+def let_prefetching_catch_up(model):
+    """Waits until the background thread has loaded the next batch, and has no idle work left."""
+    (lookahead,) = model.tables._group.lookaheads
+    (stages, _), done = lookahead.upcoming.args, threading.Event()
+    stages._requests[0].wait()
+    lookahead.background(done.set)
+    done.wait()
 
 
 def state(*owners):

@@ -10,15 +10,21 @@ from tests.support import ids, make_optimizer, randn
 ROOM = {name: {"num_embeddings": 1000} for name in "abc"}
 
 
-def _two_ids_a_bag(seed):
+def _batch_of_64_ids(seed):
     values = torch.randint(0, 200, (64,), generator=torch.Generator().manual_seed(seed))
-    return hb.KeyedJaggedTensor(list("abcd"), values, lengths=torch.full((32,), 2))
+    lengths = torch.tensor([1, 3, 2, 2]).roll(seed).repeat_interleave(8)
+    return hb.KeyedJaggedTensor(list("abcd"), values, lengths=lengths)
+
+
+def _refill(static, seed):
+    static.values().copy_(_batch_of_64_ids(seed).values())
+    static.lengths().copy_(_batch_of_64_ids(seed).lengths())
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
 def test_replays_of_a_captured_step_train_as_the_cpu_does(gpu, name):
     def run(device):
-        tables, static = collection(**ROOM, device=device), _two_ids_a_bag(0).to(device)
+        tables, static = collection(**ROOM, device=device), _batch_of_64_ids(0).to(device)
         sparse, gradient = make_optimizer(name, tables), randn(8, 18).to(device)
         outputs, seen = [], []
 
@@ -31,11 +37,11 @@ def test_replays_of_a_captured_step_train_as_the_cpu_does(gpu, name):
         step()
         replay = step if device == "cpu" else capture(device, step)
         for seed in range(1, 5):
-            static.values().copy_(_two_ids_a_bag(seed).values())
+            _refill(static, seed)
             replay()
             seen.append(outputs[-1].cpu().clone())
             if seed == 2:  # the next replay must see these
-                tables.table("a").write(_two_ids_a_bag(3).values()[:1], randn(1, 4))
+                tables.table("a").write(_batch_of_64_ids(3).values()[:1], randn(1, 4))
                 tables.table("c").erase(ids(*range(0, 200, 3)))
                 seen.append(state(sparse))
         step()
@@ -59,7 +65,7 @@ def test_what_needs_the_host_refuses_to_be_captured(gpu, options):
 
 
 def test_a_whole_model_is_captured(cuda):
-    model, reference, static = Model(**ROOM).to(cuda), Model(**ROOM), _two_ids_a_bag(0).to(cuda)
+    model, reference, static = Model(**ROOM).to(cuda), Model(**ROOM), _batch_of_64_ids(0).to(cuda)
     sparse, side = hb.optim.SGD(model, lr=0.1), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -67,9 +73,9 @@ def test_a_whole_model_is_captured(cuda):
     torch.cuda.current_stream().wait_stream(side)
     replay = capture(cuda, lambda: (model(static).backward(), sparse.step()))
     for seed in (1, 2):
-        static.values().copy_(_two_ids_a_bag(seed).values())
+        _refill(static, seed)
         replay()
-    fit(reference, hb.optim.SGD(reference, lr=0.1), map(_two_ids_a_bag, range(3)))
+    fit(reference, hb.optim.SGD(reference, lr=0.1), map(_batch_of_64_ids, range(3)))
     assert_near(state(model), state(reference))
 
 

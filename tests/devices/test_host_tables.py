@@ -1,10 +1,14 @@
 """Tables in host memory under a model on an accelerator that has no kernels of ours."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
 
 import hashbag as hb
 from hashbag.devices.accelerator import accelerator_of
+from hashbag.devices.near_memory import NearMemory
 from tests.devices import scenarios
 from tests.devices.support import (
     Model,
@@ -14,6 +18,7 @@ from tests.devices.support import (
     collection,
     fit,
     lanes,
+    let_prefetching_catch_up,
     state,
 )
 from tests.support import assert_same, randn
@@ -37,16 +42,33 @@ def test_per_id_weights_get_their_gradient_on_their_own_device(accelerator):
     assert_near(scenarios.per_id_weights(accelerator), scenarios.per_id_weights("cpu"))
 
 
-def test_prefetching_runs_the_schedule_and_changes_no_bit(accelerator):
-    outcomes = []
-    for prefetches in (False, True):
-        model = Model().to(accelerator)
-        sparse, features = hb.optim.Adam(model), batches(8, samples=64, vocabulary=600)
-        losses = fit(model, sparse, hb.prefetch(model, features) if prefetches else features)
-        outcomes.append([losses, state(model, sparse)])
+def test_prefetching_defers_updates_and_changes_no_bit(accelerator):
+    model, reference = Model().to(accelerator), Model().to(accelerator)
+    sparse, its_sparse = hb.optim.Adam(model), hb.optim.Adam(reference)
+    features, losses, deferred = batches(8, samples=64, vocabulary=600), [], []
+    for each in hb.prefetch(model, features):
+        let_prefetching_catch_up(model)
+        loss = model(each)
+        let_prefetching_catch_up(model)
+        loss.backward()
+        with mock.patch.object(NearMemory, "use_idle_time"):
+            sparse.step()
+        deferred.append(model.tables._group.store.schedule._owner.catch_up())
+        losses.append(loss.detach().cpu())
+    assert all(deferred[:-1])
     assert lanes(model.tables) == {"ExchangeLane": [0, 1, 2]}
     assert hb.stats(model)["prefetched_lookups"] == 8
-    assert_same(*outcomes)
+    assert_same(losses, fit(reference, its_sparse, features))
+    assert_same(state(model, sparse), state(reference, its_sparse))
+
+
+def test_threads_may_look_up_at_once(accelerator):
+    model = Model().to(accelerator)
+    fit(model, hb.optim.SGD(model), batches(2))
+    tables, features = model.tables.eval(), batches(24)
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(lambda each: tables(each).values().cpu(), features))
+    assert_same(outputs, [tables(each).values().cpu() for each in features])
 
 
 def test_prefetching_moves_all_but_the_ids(accelerator):

@@ -1,5 +1,6 @@
 """The near-memory schedule in one process: the host is the only owner, and the accelerator its trainer."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ class NearMemory:
         self._owner = _engine.Owner(store, alone, (True, True))
         self._store = store
         self._operations = 0
+        self._lock = threading.Lock()  # threads may look up at once, as in a plain store
 
     def wire(self, keys: Sequence[str]) -> _engine.Wiring:
         return self._store.wire_chosen(keys, self.tables)
@@ -39,9 +41,9 @@ class NearMemory:
         needs_rows: bool,
     ) -> list[Any]:
         self._operations += 1
-        dispatch, replies = self.client.dispatch(order, later), order.new_replies()
-        self.client.confirm(dispatch)
-        with stage("pool"):
+        with self._lock, stage("pool"):
+            dispatch, replies = self.client.dispatch(order, later), order.new_replies()
+            self.client.confirm(dispatch)
             if now := dispatch.now:
                 self._owner.receive(now, training)
             self._owner.serve([(order.ticket, trains)], training, replies)
@@ -61,8 +63,9 @@ class NearMemory:
         background(task)
 
     def backward(self, order: Order, gradients: Sequence[Any]) -> bool:
-        self.client.backward(order, gradients)
-        return self.client.overflowed(self.tables)
+        with self._lock:
+            self.client.backward(order, gradients)
+            return self.client.overflowed(self.tables)
 
     def weight_gradients(self, order: Order, gradients: Sequence[Any]) -> Any:
         return order.weight_gradients(gradients)

@@ -43,10 +43,12 @@ class ResidentLane(Lane):
             as_integers(parts.bounds, bounds, INT32_OR_64, device),
             None if parts.weights is None else as_floats(parts.weights, "weights", 1, device),
         ]
+        counts = None
         if not kind.pooled:
-            counts: list[int] | None = ids_per_key(features)
-        else:  # they only tighten the bound on a step's new rows
-            counts = features.length_per_key_or_none() if type(features) is KeyedJaggedTensor else None
+            counts = ids_per_key(features)
+        elif type(features) is KeyedJaggedTensor and not accelerator.capturing():
+            # They only tighten the bound on a step's new rows, and a graph's later batches may have others.
+            counts = features.length_per_key_or_none()
         ids, lengths, weights = map(accelerator.capsule, accelerator.crossing.up(tensors))
         record = self.native.begin(
             wiring,

@@ -9,9 +9,7 @@ from hashbag.devices.lanes import DirectedLane, ExchangeLane, HostLane, Lane
 from hashbag.devices.near_memory import NearMemory
 from hashbag.devices.resident import ResidentLane
 
-_READERS = frozenset(
-    "cache_stats changed copy erased export_counts export_rows ids read saved_as stats steps".split()  # noqa: SIM905
-)
+_READERS = {"changed", "copy", "erased", "export_counts", "export_rows", "ids", "read", "saved_as", "steps"}
 
 
 class PlacedStore:

@@ -201,6 +201,8 @@ class KeyedJaggedTensor(Bags):
     ) -> KeyedJaggedTensor:
         """The batch on another device. `dtype` applies to the weights."""
         moved = super().to(device, non_blocking)
+        if moved._bounds() is not self._bounds():
+            moved._counted = None
         bounds, keys = self._bounds(), len(self._keys)
         if bounds is not None and bounds.is_cpu and not moved._values.is_cpu and not is_compiling():
             lengths = self.lengths()
