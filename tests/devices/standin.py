@@ -71,6 +71,9 @@ MAIN = Stream()
 class Module(backend_registration._DummyBackendModule if AVAILABLE else object):
     Stream = Stream
 
+    def set_device(self, device):
+        assert torch.device("standin", getattr(device, "index", device)).index == 0
+
     def synchronize(self, device=None):
         MAIN.synchronize()
 

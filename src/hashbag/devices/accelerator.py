@@ -38,6 +38,10 @@ class Accelerator:
         """Apple's MPS has none."""
         return hasattr(self._module, "Stream")
 
+    def make_current(self) -> None:
+        """For a new thread, whose stream contexts would otherwise start the first device too."""
+        self._module.set_device(self.device)
+
     def new_stream(self) -> Any:
         return self._module.Stream(self.device)
 

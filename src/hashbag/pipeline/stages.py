@@ -140,6 +140,7 @@ class Stages:
 
     def _copying(self) -> contextlib.AbstractContextManager[Any]:
         if self._accelerator and self._stream is not None:
+            self._accelerator.make_current()
             return self._accelerator.using(self._stream)
         return contextlib.nullcontext()
 
