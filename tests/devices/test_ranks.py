@@ -61,3 +61,17 @@ def test_vectors_and_gradients_travel_between_device_buffers(gpu, tmp_path):
     ):
         _train_as_on_the_cpu(gpu, tmp_path)
     assert staged.call_count == 2 * 8 + 1  # a lookup and a step for each batch, and one norm
+
+
+def test_a_memory_rank_without_a_gpu_serves_a_trainer_with_one(gpu):
+    options = {"a": {"placement": "remote"}, "b": {"placement": "host"}}
+    model = hb.distribute(Model(**options).to("cpu" if dist.get_rank() else gpu), memory_ranks=1)
+    sparse = hb.optim.RowwiseAdagrad(model, lr=0.1, eps=1e-3)
+    if dist.get_rank():
+        hb.serve(model, sparse)
+        return
+    outcome = [fit(model, sparse, hb.prefetch(model, batches(4), device=gpu)), state(model, sparse)]
+    hb.dismiss(model)
+    reference = Model(**options)
+    its_sparse = hb.optim.RowwiseAdagrad(reference, lr=0.1, eps=1e-3)
+    assert_near(outcome, [fit(reference, its_sparse, batches(4)), state(reference, its_sparse)])

@@ -1,10 +1,56 @@
 """Moves the rows of the tables that follow their model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
 
 from hashbag import _engine
 from hashbag.devices.accelerator import Accelerator
+from hashbag.devices.lanes import ExchangeLane
 from hashbag.tables.config import TableSpec
+
+if TYPE_CHECKING:
+    from hashbag.tables.group import TableGroup
+
+
+def move(
+    group: "TableGroup", target: Accelerator | None, move_sentinel: Callable[[], torch.nn.Parameter]
+) -> None:
+    """Takes a collection to where its model goes, or raises with nothing changed."""
+    check_placements(group.specs, target)
+    if "store" in vars(group):
+        group.start_afresh()
+        if group.store.has_gradient():
+            raise RuntimeError(
+                "tables cannot move while they hold a gradient; call step() or zero_grad() first"
+            )
+        (move_shards if group.world else _move_local)(group, group.accelerator, target)
+    group.accelerator = target
+    group.sentinel.hook.remove()
+    group.watch(move_sentinel())
+    for optimizer in group.optimizers:
+        optimizer.follow_tables()
+
+
+def move_shards(group: "TableGroup", source: Accelerator | None, target: Accelerator | None) -> None:
+    store = group.store
+    store.world.member.owner.settle(True)
+    move_rows(store.world.shards.store, group.specs, store.tables[0], source, target)
+    group.lanes = [ExchangeLane(target, list(range(len(group.specs))), store)] if target else []
+
+
+def _move_local(group: "TableGroup", source: Accelerator | None, target: Accelerator | None) -> None:
+    native = group.native
+    if source:
+        for optimizer in group.optimizers:
+            optimizer.count_replays()
+        group.store.close()
+    try:
+        move_rows(native, group.specs, 0, source, target)
+        group.accelerator = target
+    finally:
+        group.store = group.placed(native)
 
 
 def check_placements(specs: Sequence[TableSpec], accelerator: Accelerator | None) -> None:

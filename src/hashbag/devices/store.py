@@ -57,6 +57,7 @@ class PlacedStore:
 
     def close(self) -> None:
         """Before the tables move. Lookups that await their backward pass may still hold a lane."""
+        self.cold(True, lambda: None)
         if self.resident:
             del self.resident.native
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hashbag.devices.accelerator import accelerator_of
+from hashbag.devices.moving import move
 from hashbag.tables import state
 from hashbag.tables.config import specify
 from hashbag.tables.group import TableGroup
@@ -79,14 +80,16 @@ class Collection(Tables):
                 "hashbag's tables cannot be shared between processes: each would train its own"
             )
         if not probe.is_meta and probe.device != self.device:
-            self._group.move(accelerator_of(probe.device))
-            sentinel = self.sentinel
-            sentinel.grad = None
-            super()._apply(lambda t: t.to(probe.device) if t is sentinel else t, recurse=False)
-            self._group.watch(self.sentinel)
+            move(self._group, accelerator_of(probe.device), lambda: self._move_sentinel(probe.device))
         with self._without_sentinel():
             super()._apply(fn, recurse)
         return self
+
+    def _move_sentinel(self, device: torch.device) -> torch.nn.Parameter:
+        """By torch's own rules, under which optimizers that hold it usually keep it."""
+        sentinel, self.sentinel.grad = self.sentinel, None
+        super()._apply(lambda tensor: tensor.to(device) if tensor is sentinel else tensor, recurse=False)
+        return self.sentinel
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         state.save(self._group, destination, prefix + self._state_prefix)

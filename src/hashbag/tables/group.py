@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hashbag import _engine
-from hashbag.devices.accelerator import Accelerator, accelerator_of
-from hashbag.devices.lanes import ExchangeLane, Lane
-from hashbag.devices.moving import check_placements, move_rows
+from hashbag.devices.accelerator import accelerator_of
+from hashbag.devices.lanes import Lane
+from hashbag.devices.moving import check_placements, move_rows, move_shards
 from hashbag.devices.store import PlacedStore
 from hashbag.tables import history
 from hashbag.tables.arrays import floats, from_dlpack, integers
@@ -61,11 +61,11 @@ class TableGroup:
         """Under an accelerator, once there is a store."""
         check_placements(specs, self.accelerator)
         if store is not None:
-            self.store = self._placed(store)
+            self.store = self.placed(store)
         self.world: World | None = None
         self.lookaheads: list[Lookahead] = []
         self.lookups = self.prefetched_lookups = 0
-        self.sentinel = self._watching(parameter)
+        self.watch(parameter)
         self.frozen: set[int] = set()
         self.optimizers: weakref.WeakSet[Listener] = weakref.WeakSet()
         # The other groups of the same model, whose gradients one `model.zero_grad()` also clears.
@@ -78,7 +78,7 @@ class TableGroup:
         which is to be sharded never exists whole."""
         native = _engine.Store([spec.native() for spec in self.specs], self.seed, self.cache_bytes)
         move_rows(native, self.specs, 0, None, self.accelerator)
-        return self._placed(native)
+        return self.placed(native)
 
     @property
     def native(self) -> _engine.Store:
@@ -86,59 +86,22 @@ class TableGroup:
         native: _engine.Store = self.store.native if self.accelerator else self.store
         return native
 
-    def _placed(self, native: _engine.Store) -> Any:
+    def placed(self, native: _engine.Store) -> Any:
+        """What is to be `store`, for rows that lie where they should. It also sets the lanes."""
         store = self.accelerator and PlacedStore(
             native, self.accelerator, len(self.specs), self.cache_bytes > 0
         )
         self.lanes = store.lanes if store else []
         return store or native
 
-    def _watching(self, parameter: torch.nn.Parameter) -> Sentinel:
-        return RemoteSentinel(parameter, self.accelerator) if self.accelerator else Sentinel(parameter)
+    def watch(self, parameter: torch.nn.Parameter) -> None:
+        self.sentinel: Sentinel = (
+            RemoteSentinel(parameter, self.accelerator) if self.accelerator else Sentinel(parameter)
+        )
 
     def cold(self, writes: bool, operation: Callable[..., Any], *arguments: Any) -> Any:
         """Runs an operation that reaches local tables other than through `store`."""
         return self.store.cold(writes, operation, *arguments) if self.accelerator else operation(*arguments)
-
-    def move(self, target: Accelerator | None) -> None:
-        """Moves the rows, or raises with nothing changed. `watch` must follow."""
-        check_placements(self.specs, target)
-        if "store" not in vars(self):
-            self.accelerator = target
-            return
-        self._start_afresh()
-        if self.store.has_gradient():
-            raise RuntimeError(
-                "tables cannot move while they hold a gradient; call step() or zero_grad() first"
-            )
-        if self.world is not None:
-            self._move_shards(self.accelerator, target)
-            return
-        for optimizer in self.optimizers:
-            optimizer.count_replays()
-        self.cold(True, lambda: None)
-        native = self.native
-        if self.accelerator:
-            self.store.close()
-        try:
-            move_rows(native, self.specs, 0, self.accelerator, target)
-            self.accelerator = target
-        finally:
-            self.store = self._placed(native)
-
-    def watch(self, parameter: torch.nn.Parameter) -> None:
-        """Takes the sentinel as it is after a move."""
-        self.sentinel.hook.remove()
-        self.sentinel = self._watching(parameter)
-        for optimizer in self.optimizers:
-            optimizer.follow_tables()
-
-    def _move_shards(self, source: Accelerator | None, target: Accelerator | None) -> None:
-        world = self.store.world
-        world.member.owner.settle(True)
-        move_rows(world.shards.store, self.specs, self.store.tables[0], source, target)
-        self.accelerator = target
-        self.lanes = [ExchangeLane(target, list(range(len(self.specs))), self.store)] if target else []
 
     def has_changed(self, table: int) -> bool:
         return "store" in vars(self) and bool(self.store.changed(table))
@@ -149,7 +112,7 @@ class TableGroup:
 
     def use_store(self, store: "ShardedStore") -> None:
         self.store, self.world = store, store.world
-        self._move_shards(None, self.accelerator)
+        move_shards(self, None, self.accelerator)
         for table in self.frozen:
             store.set_frozen(table, True)
 
@@ -199,13 +162,14 @@ class TableGroup:
         """Adds one backward pass to what the next step will use. The `keeper` is the store, or a lane."""
         if self.siblings:
             for sibling in self.siblings:
-                sibling._start_afresh()
-        if self._start_afresh() or (self.sentinel.scaled() and not self.store.has_gradient()):
+                sibling.start_afresh()
+        if self.start_afresh() or (self.sentinel.scaled() and not self.store.has_gradient()):
             self.sentinel.mark()
         if keeper.backward(record, gradients):
             self._signal()
 
-    def _start_afresh(self) -> bool:
+    def start_afresh(self) -> bool:
+        """Drops the gradients that torch has cleared. Returns whether the sentinel needs a new mark."""
         if self.accelerator is not None and not self.store.has_gradient():
             return True  # reading the mark might wait
         cleared = self.sentinel.cleared()
