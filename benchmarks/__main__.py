@@ -14,7 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import hashbag as hb
-from benchmarks import checkpoints, memory, pipeline, ranks, report, serving, speed, traffic, turnover
+from benchmarks import (
+    accuracy,
+    checkpoints,
+    memory,
+    pipeline,
+    ranks,
+    report,
+    serving,
+    speed,
+    traffic,
+    turnover,
+)
 from benchmarks.workloads import CRITEO, LARGE, ONE_TABLE, STREAM, UNIFORM, WORKLOADS, Workload
 
 Measure = Callable[..., Iterator[speed.Result]]
@@ -26,6 +37,7 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "precision": (speed.precision, LARGE),
     "turnover": (turnover.speed, (STREAM,)),
     "turnover-memory": (turnover.memory, (STREAM,)),
+    "accuracy": (accuracy.auc, ()),
     "eval": (speed.evaluation, WORKLOADS),
     "scaling": (speed.scaling, ONE_TABLE),
     "growth": (memory.growth, ()),
