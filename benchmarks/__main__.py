@@ -15,6 +15,7 @@ from typing import Any
 
 import hashbag as hb
 from benchmarks import (
+    accuracy,
     checkpoints,
     gpu,
     memory,
@@ -38,6 +39,7 @@ SECTIONS: dict[str, tuple[Measure, tuple[Workload, ...]]] = {
     "precision": (speed.precision, LARGE),
     "turnover": (turnover.speed, (STREAM,)),
     "turnover-memory": (turnover.memory, (STREAM,)),
+    "accuracy": (accuracy.auc, ()),
     "eval": (speed.evaluation, WORKLOADS),
     "scaling": (speed.scaling, ONE_TABLE),
     "growth": (memory.growth, ()),
