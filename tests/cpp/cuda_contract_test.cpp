@@ -35,7 +35,7 @@ Input mixed_input(uint64_t seed, size_t samples = 9) {
 }
 
 /// One id a bag.
-Input singles(std::vector<Id> ids) { return {{"t"}, ids, std::vector<int64_t>(ids.size(), 1)}; }
+Input singles(const std::vector<Id>& ids) { return {{"t"}, ids, std::vector<int64_t>(ids.size(), 1)}; }
 Input run_of(Id first, size_t count) {
   std::vector<Id> ids(count);
   std::iota(ids.begin(), ids.end(), first);
@@ -172,7 +172,7 @@ TEST_F(Cuda, OverflowShowsInItsOwnTable) {
 TEST_F(Cuda, HotRowsAreSummedRightAndWithTheSameBitsInAnyOrderOfThreads) {
   std::vector<Id> ids;
   for (const Id count : {1, 63, 64, 65, 127, 128, 200, 4096, 8192 + 70}) ids.insert(ids.end(), count, count);
-  std::ranges::shuffle(ids, std::mt19937_64(1));
+  std::ranges::shuffle(ids, std::mt19937_64(ids.size()));
   const std::vector<TableConfig> configs = {{.name = "t", .dim = 6, .init_min = 0, .init_max = 0}};
   const Floats gradient = Rig::gradient_of(0, ids.size() * 6, 1);
   Reference reference{6};
@@ -395,6 +395,7 @@ TEST_F(Cuda, StepsWithReservedRoomNeverWaitAndTheirWorkDoesNotGrowWithTheTables)
   std::vector<uint64_t> launches;
   for (const size_t tables : {1, 12}) {
     std::vector<TableConfig> configs;
+    configs.reserve(tables);
     std::vector<std::string> keys;
     for (size_t t = 0; t < tables; ++t)
       configs.push_back({.name = keys.emplace_back(std::to_string(t)), .dim = 8, .reserve = 50});

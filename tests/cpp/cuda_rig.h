@@ -4,7 +4,6 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
 #include <numeric>
 #include <random>
 
@@ -100,7 +99,7 @@ class Rig {
       : device(mode == Mode::kCpu ? nullptr : cuda::device(0)),
         store(placed(std::move(configs)), 7),
         optimizer(store, algorithm, all()) {
-    if (mode == Mode::kResident) resident.emplace(store, all());
+    if (mode == Mode::kResident) resident = std::make_unique<cuda::Resident>(store, all());
   }
 
   /// A lookup and, if it trains, a backward pass in which output `o` gets `gradient_of(o, ...)`.
@@ -130,7 +129,7 @@ class Rig {
       for (const auto& o : there->outputs()) {
         places.push_back({o.offset, o.stride, o.dim, 0, o.bag_count});
         if (!there->by_position()) continue;
-        places.back().first = std::accumulate(counts.begin(), counts.begin() + o.key, size_t{0});
+        places.back().first = std::accumulate(counts.begin(), counts.begin() + o.key, int64_t{0});
         places.back().count = static_cast<size_t>(counts[o.key]);
       }
     } else {
@@ -211,7 +210,7 @@ class Rig {
   std::shared_ptr<Device> device;
   Store store;
   Optimizer optimizer;
-  std::optional<cuda::Resident> resident;
+  std::unique_ptr<cuda::Resident> resident;
   Hyperparameters settings{.lr = 0.05, .eps = 1e-3, .weight_decay = 0.1, .initial_accumulator = 0.2};
   int64_t steps = 0;
   bool reads_back = true;

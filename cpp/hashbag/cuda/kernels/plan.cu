@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kBlock) claim_kernel(PlanView plan) {
   for (;; s = after(s, slots)) {
     // A stale value does no harm, since a slot never changes its subject. It spares a hot id most atomics.
     uint32_t held = plan.claims[s];
-    if (held == 0 && (held = atomicCAS(&plan.claims[s], 0U, claim)) == 0) break;
+    if (held == 0) held = atomicCAS(&plan.claims[s], 0U, claim);
+    if (held == 0) break;
     const Entry other = plan.subjects[~held];
     if (other.id != own.id || other.target != own.target) continue;
     if (claim > held) atomicMax(&plan.claims[s], claim);
