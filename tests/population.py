@@ -39,6 +39,7 @@ class Population:
 
     def write(self, ids):
         for i in ids:
+            self.waiting.pop(i, None)
             self.uses[i] = (self.uses.get(i, (0, 0))[0], self.steps)
 
     def erase(self, ids):

@@ -87,6 +87,14 @@ def test_an_id_is_admitted_by_the_step_that_completes_its_count_and_learns_from_
     assert_close(table.read([7]), initial_rows(ids(7)) + 0.5)
 
 
+def test_a_write_ends_an_ids_wait_and_its_count():
+    tables, table, optimizer = made(admit_after=3, ttl_steps=1)
+    feed(tables, optimizer, [7, 7])
+    table.write([7], torch.ones(1, 4))
+    feed(tables, optimizer, [], [7])
+    assert len(table) == 0
+
+
 def test_only_finished_steps_count():
     tables, table, optimizer = made(admit_after=2)
     for _ in range(3):

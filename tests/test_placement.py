@@ -199,6 +199,26 @@ def test_hot_rows_stay_while_cold_ones_pass_through(tmp_path):
     assert hb.stats(tables)["cache_hit_rate"] == pytest.approx(1 - 1400 / 5000)
 
 
+def test_a_forked_child_can_neither_use_the_files_nor_harm_them(tmp_path):
+    tables = collection(f"file:{tmp_path}", 60_000)
+    train(tables, hb.optim.SGD(tables), *batches(3))
+    if (child := os.fork()) == 0:
+        try:
+            tables.table("a").read([1])
+        except RuntimeError as error:
+            os._exit(7 if "forked process" in str(error) else 1)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_the_state_of_an_optimizer_that_is_gone_takes_no_room(tmp_path):
+    tables = cached_table(f"file:{tmp_path}", 10_000, hash_size=1000)
+    train(tables, hb.optim.Adam(tables), singles(torch.arange(10)))
+    gc.collect()
+    assert_same(tables.eval()(singles(torch.arange(120))).values(), tables.table("a").read(torch.arange(120)))
+
+
 def mappings(folder):
     spans = [
         line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <unistd.h>
 
 #include <memory>
 #include <mutex>
@@ -56,10 +57,22 @@ class Working {
 
 struct SharedStore {
   template <typename... Args>
-  explicit SharedStore(const Args&... args) : store(args...) {}
+  explicit SharedStore(const Args&... args) : store(args...) {
+    for (const Table& table : store.tables()) {
+      if (table.config().memory.kind == Memory::Kind::kFile) process = getpid();
+    }
+  }
+
+  /// A forked child shares the files, but has its own copy of what says where in them each row is.
+  void check_process() const {
+    if (process != 0 && process != getpid())
+      reject<std::runtime_error>(
+          "tables in files cannot be used in a forked process; load or export a copy for it");
+  }
 
   template <typename Body>
   auto reading(const Body& body) const {
+    check_process();
     const Working working;
     const std::shared_lock lock(mutex);
     return body(store);
@@ -67,6 +80,7 @@ struct SharedStore {
 
   template <typename Body>
   auto writing(const Body& body) {
+    check_process();
     const Working working;
     const std::unique_lock lock(mutex);
     const std::unique_lock index_lock(index_mutex);
@@ -89,6 +103,7 @@ struct SharedStore {
               const std::vector<Rows>& rows, Assignment::Others others);
 
   Store store;
+  pid_t process = 0;  ///< The one that may use it, if it has files.
   mutable std::shared_mutex mutex;
   /// Enough for finding rows, so that a prefetch goes on during an update. Writers take it after `mutex`.
   mutable std::shared_mutex index_mutex;

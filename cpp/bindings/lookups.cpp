@@ -22,6 +22,7 @@ struct Record {
 Record prepare(const SharedStore& self, const Wiring& wiring, const HeldBatch& batch, bool pooled,
                bool trains) {
   const Working working;
+  self.check_process();
   const std::span<const Table> tables = self.store.tables();
   Record record{std::make_shared<Lookup>(tables, wiring, batch, LookupOptions{pooled, trains, true})};
   std::vector<bool> skipped(tables.size());

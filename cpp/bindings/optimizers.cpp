@@ -51,6 +51,7 @@ bool step(const std::vector<StoreOptimizer*>& optimizers, const nb::list& groups
   std::vector<SharedStore*> stores;
   for (StoreOptimizer* part : optimizers) {
     tables += part->optimizer.tables().size();
+    part->shared.check_process();
     stores.push_back(&part->shared);
   }
   if (tables != settings.size())

@@ -81,3 +81,13 @@ def test_16_bit_rows_round_as_on_one_process(job):
     with pytest.raises(AssertionError):
         assert_same(tables.state_dict(), start)
     job.note(dict(tables.state_dict()))
+
+
+@on(Job(2))
+def test_a_table_whose_history_would_be_lost_is_not_distributed(job):
+    tables = hb.EmbeddingBagCollection([hb.EmbeddingBagConfig(name="a", embedding_dim=2, ttl_steps=9)])
+    optimizer = hb.optim.SGD(tables)
+    tables(features(drawn(0, 0))).values().sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=r"hashbag\.load after"):
+        hb.distribute(tables)

@@ -76,8 +76,10 @@ def test_an_earlier_checkpoint_is_replaced_only_on_request(trained, tmp_path):
     assert answer("inspect", tmp_path / "out")["tables"][0]["config"]["embedding_dim"] == 4
 
 
-def test_mistakes_are_refused_before_training(trained):
+def test_mistakes_are_refused_before_training(trained, tmp_path):
     clicks, out, _ = trained
+    (tmp_path / "manifest.json").write_text("{}")
+    assert "Epoch" not in refusal("train", clicks, "--out", tmp_path, "--overwrite")
     assert "not a folder" in refusal("train", clicks, "--out", clicks / "below")
     assert "need --out" in refusal("train", clicks, "--checkpoint-every", 5)
     assert "needs --max-rows" in refusal("train", clicks, "--evict", "lru")

@@ -85,7 +85,10 @@ void Cache::empty() {
 }
 
 void Cache::fill(std::span<const Need> needs, Purpose purpose) {
-  if (round_ == kLastRound) empty();
+  const auto lost_state = [](const Tenant& tenant) {
+    return std::ranges::any_of(tenant.states, [](const Column& column) { return column.state.expired(); });
+  };
+  if (round_ == kLastRound || std::ranges::any_of(tenants_, lost_state)) empty();
   if (try_fill(needs, purpose)) return;
   // Rows that were there count too, so that the size in the message is enough.
   size_t bytes = zero_units_ * unit_;

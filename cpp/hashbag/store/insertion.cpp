@@ -66,8 +66,9 @@ void Insertion::initialize() const noexcept {
 }
 
 void Insertion::commit() noexcept {
-  for (size_t i = 0; table_.eviction_ && added_ > 0 && i < ids_.size(); ++i) {
-    if (is_new_[i]) table_.eviction_->enqueue(rows_[i]);
+  for (size_t i = 0; (table_.eviction_ || table_.admission_) && added_ > 0 && i < ids_.size(); ++i) {
+    if (is_new_[i] && table_.eviction_) table_.eviction_->enqueue(rows_[i]);
+    if (is_new_[i] && table_.admission_) table_.admission_->forget(ids_[i]);
   }
   added_ = 0;
 }

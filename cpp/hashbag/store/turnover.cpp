@@ -86,7 +86,6 @@ void Turnover::finish() noexcept {
   if (table_.eviction_) evict();
   if (!tally_) return;
   table_.totals_.refused += refused_;
-  for (const Id id : admitted_) table_.admission_->forget(id);
   tally_->commit(table_.size());
 }
 

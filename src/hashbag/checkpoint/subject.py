@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,9 +16,6 @@ from hashbag.tables.collection import Collection, groups_in
 from hashbag.tables.config import TableSpec
 from hashbag.tables.group import TableGroup
 from hashbag.tables.modules import EmbeddingCollection
-
-# After a load, the tables of one collection may have different seeds.
-_loaded_seeds: weakref.WeakKeyDictionary[TableGroup, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -59,7 +55,7 @@ class Table:
 
     @property
     def seed(self) -> int:
-        return _loaded_seeds.get(self.group, {}).get(self.index, self.group.seed)
+        return self.group.seed_of(self.index)
 
     def layout(self) -> Layout:
         return Layout.of(Config.of(self.spec), [state.width for state in self.states])
@@ -111,10 +107,8 @@ class Subject:
         return list(entries.values())
 
     def set_seeds(self, seeds: dict[Table, int]) -> None:
-        for table in self.tables:
-            _loaded_seeds.setdefault(table.group, {})[table.index] = seeds.get(table, table.seed)
-        for table, seed in reversed(seeds.items()):
-            table.group.seed = seed
+        for table, seed in seeds.items():
+            table.group.specs[table.index] = table.spec._replace(seed=seed)
 
 
 def plain_name(name: str) -> str:

@@ -147,6 +147,13 @@ def _checked(model: torch.nn.Module, memory_ranks: int, bucketing: str, exchange
         raise ValueError("the model has no hashbag tables")
     if any(group.world for group in groups):
         raise RuntimeError("the model has been distributed already")
+    for group in groups if size > 1 else ():
+        for table, spec in enumerate(group.specs):
+            if spec.has_policy and group.has_changed(table) and group.native.steps(table):
+                raise RuntimeError(
+                    f'table "{spec.name}" would lose what admission and eviction know of it; '
+                    "call hashbag.load after hashbag.distribute"
+                )
     if any(group.optimizers for group in groups):
         raise RuntimeError("the tables have an optimizer already; make optimizers after hashbag.distribute")
     return groups
@@ -156,8 +163,8 @@ def _facts(groups: list[TableGroup]) -> dict[str, Any]:
     """The names of the tables come first, since the other keys follow from them."""
     facts: dict[str, Any] = {"their tables": [[spec.name for spec in group.specs] for group in groups]}
     for group in groups:
-        for spec in group.specs:
-            fields = spec._asdict() | {"seed": group.seed}
+        for table, spec in enumerate(group.specs):
+            fields = spec._asdict() | {"seed": group.seed_of(table)}
             fields["pooling"] = "mean" if fields.pop("mean") else "sum"
             fields["placement"] = (spec.placement or "host").partition(":")[0]  # each has its own folder
             del fields["reserve"]

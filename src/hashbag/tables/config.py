@@ -85,10 +85,16 @@ class TableSpec(NamedTuple):
     evict: str | None = None
     ttl_steps: int | None = None
     reserve: int = 0
+    seed: int | None = None
+    """A loaded checkpoint's, in place of the collection's."""
 
     @property
     def remote(self) -> bool:
         return self.placement == "remote"
+
+    @property
+    def has_policy(self) -> bool:
+        return bool(self.admit_after or self.evict or self.ttl_steps)
 
     @property
     def memory(self) -> _engine.Memory:
@@ -121,7 +127,7 @@ class TableSpec(NamedTuple):
             self.memory,
             self.reserve,
             cacheable,
-            seed,
+            seed if self.seed is None else self.seed,
         )
 
 

@@ -103,6 +103,10 @@ class TableGroup:
         """Runs an operation that reaches local tables other than through `store`."""
         return self.store.cold(writes, operation, *arguments) if self.accelerator else operation(*arguments)
 
+    def seed_of(self, table: int) -> int:
+        own = self.specs[table].seed
+        return self.seed if own is None else own
+
     def has_changed(self, table: int) -> bool:
         return "store" in vars(self) and bool(self.store.changed(table))
 
@@ -206,7 +210,7 @@ class TableGroup:
             "histories": {
                 table: history.read(self.store, table, spec)
                 for table, spec in enumerate(self.specs)
-                if spec.admit_after or spec.evict or spec.ttl_steps
+                if spec.has_policy
             },
         }
 
@@ -221,7 +225,7 @@ class TableGroup:
         contents = dict(enumerate(state["rows"]))
         for table, past in state.get("histories", {}).items():
             ids, rows = contents.pop(table)
-            history.restore(self.store, table, self.specs[table], self.seed, ids, rows, past)
+            history.restore(self.store, table, self.specs[table], self.seed_of(table), ids, rows, past)
         self.assign(contents)
         for table in state["frozen"]:
             self.set_frozen(table, True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import hashbag as hb
+from hashbag.checkpoint import manifest
 from hashbag.data.samples import Schema
 from hashbag.trainer.failure import Failure
 from hashbag.trainer.settings import Output, Settings
@@ -23,9 +24,10 @@ def check_folder(output: Output) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise Failure(f"--out {folder}: {nearest} is not a folder that can be written to")
-    if output.overwrite:
-        return
     try:
+        if output.overwrite:
+            manifest.read_bytes(folder)  # refuses another program's
+            return
         hb.inspect(folder, verify=False)
     except FileNotFoundError:
         return
