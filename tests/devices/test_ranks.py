@@ -9,6 +9,7 @@ import torch.distributed as dist
 import hashbag as hb
 from hashbag.ranks import link
 from tests.devices.support import Model, assert_near, batches, fit, state
+from tests.support import randn
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -23,7 +24,8 @@ class Tables(Model):
 
 def _trained(device, folder, **options):
     model = Tables(**options).to(device)
-    fit(model, hb.optim.SGD(model, lr=0.1), batches(1, first=9))  # these rows are handed over
+    for name, dim in {"a": 4, "c": 8}.items():  # these rows are handed over
+        model.tables.table(name).write(torch.arange(9), randn(9, dim))
     hb.distribute(model.tables)
     sparse, own = hb.optim.Adam(model, lr=0.1, eps=1e-3), batches(4, first=4 * dist.get_rank())
     seen = fit(model, sparse, hb.prefetch(model, own[:3], device=device))

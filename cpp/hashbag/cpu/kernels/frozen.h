@@ -28,6 +28,7 @@ HASHBAG_SHARED Vec decode(const std::byte* values, size_t index) {
     const auto wide = __builtin_bit_cast(Ints, _mm256_cvtepi8_epi32(_mm_loadu_si64(codes)));
 #else
     Ints wide{};
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): the codes are signed numbers
     for (uint32_t lane = 0; lane < kLanes; ++lane) wide[lane] = read_as<int8_t>(codes + lane);
 #endif
     return __builtin_convertvector(wide, Vec);
@@ -42,7 +43,7 @@ HASHBAG_SHARED Vec decode(const std::byte* values, size_t index) {
 }
 
 /// What an absent id reads, in every encoding.
-alignas(64) inline std::byte zero_row[row_bytes(Encoding::kFp32, kMaxDim)];
+alignas(64) inline std::byte zero_row[sizeof(float) * kMaxDim];
 
 /// Finds the rows of consecutive ids in a pipeline: an id's pilot is prefetched two leads before its row is
 /// read, and its record one lead before.
@@ -62,7 +63,6 @@ class RecordStream {
         end_(end),
         bytes_(least<size_t>(sizeof(Id) + row_size, 1024)),
         straddles_(straddles(bytes_)),
-        large_(table.hash.all_slots() * table.stride > (size_t{24} << 20)),
         lead_(row_size <= 128   ? kRing / 2
               : row_size <= 512 ? 16
                                 : 4),
@@ -119,13 +119,8 @@ class RecordStream {
   }
 
   HASHBAG_SHARED void prefetch(const std::byte* record) const {
-    large_ ? prefetch_lines<0>(record) : prefetch_lines<3>(record);
-  }
-
-  template <int kLocality>
-  HASHBAG_SHARED void prefetch_lines(const std::byte* record) const {
-    for (size_t at = 0; at < bytes_; at += 64) __builtin_prefetch(record + at, 0, kLocality);
-    if (straddles_) __builtin_prefetch(record + bytes_ - 1, 0, kLocality);
+    for (size_t at = 0; at < bytes_; at += 64) __builtin_prefetch(record + at);
+    if (straddles_) __builtin_prefetch(record + bytes_ - 1);
   }
 
   const FrozenRows table_;
@@ -133,7 +128,6 @@ class RecordStream {
   size_t end_;
   size_t bytes_;
   bool straddles_;
-  bool large_;  // too large to cache, so its records should not push the pilots out
   size_t lead_;
   size_t steady_end_;  // up to here, every stage has work
   Rings& rings_;
