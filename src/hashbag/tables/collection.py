@@ -49,6 +49,10 @@ class Collection(Tables):
         """Where the outputs are."""
         return self._group.sentinel.parameter.device
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._name_outputs(self._group.specs)  # a pickle of 0.1.0 has only some of the names
+
     def table(self, name: str) -> Table:
         """The handle of one table."""
         return Table(self._group, self._index_of(name))
