@@ -12,6 +12,7 @@ from hashbag.devices.accelerator import Accelerator
 from hashbag.tables.arrays import Parts, capsules, from_dlpack, gradient, host_batch
 from hashbag.tables.lookahead import Kind, Lookahead, Prepared, take_prepared
 from hashbag.tables.stages import stage
+from hashbag.tables.wiring import LastWiring
 
 if TYPE_CHECKING:
     from hashbag.tables.group import TableGroup
@@ -42,7 +43,7 @@ class Lane:
         self.accelerator = accelerator
         self.tables = tables
         self._store = store
-        self._wired: tuple[tuple[str, ...], _engine.Wiring] | None = None
+        self._wired = LastWiring()
 
     def prepare(self, content: _engine.Batch, kind: Kind, trains: bool) -> Prepared:
         """Does ahead of time, on any thread, the part of a lookup that no step can make stale."""
@@ -62,12 +63,9 @@ class Lane:
             return from_dlpack(self._store.weight_gradients(record, given))
 
     def _wiring(self, keys: tuple[str, ...]) -> _engine.Wiring:
-        wired = self._wired
-        if wired is None or wired[0] != keys:
-            wired = self._wired = (keys, self._wire(keys))
-        return wired[1]
+        return self._wired.of(list(keys), self._wire)
 
-    def _wire(self, keys: tuple[str, ...]) -> _engine.Wiring:
+    def _wire(self, keys: list[str]) -> _engine.Wiring:
         wiring: _engine.Wiring = self._store.wire_chosen(keys, self.tables)
         return wiring
 
@@ -156,7 +154,7 @@ class ExchangeLane(Lane):
             self._store.use_idle_time(lookahead.background)
         return Done(uploaded, order, lookahead is not None)
 
-    def _wire(self, keys: tuple[str, ...]) -> _engine.Wiring:
+    def _wire(self, keys: list[str]) -> _engine.Wiring:
         wiring: _engine.Wiring = self._store.wire(keys)
         return wiring
 

@@ -13,6 +13,7 @@ from hashbag.tables.arrays import from_dlpack, host_batch, integers, parts_of
 from hashbag.tables.config import EmbeddingBagConfig, EmbeddingConfig, PoolingType, specify
 from hashbag.tables.handle import Ids
 from hashbag.tables.interface import Pooled, Tables, Unpooled
+from hashbag.tables.wiring import LastWiring
 
 
 def open(path: str | os.PathLike[str], *, verify: bool = True, copy: bool = False) -> dict[str, "Frozen"]:
@@ -38,7 +39,7 @@ class _Source:
     def __init__(self, native: _engine.FrozenCollection) -> None:
         self.native = native
         self.facts = native.describe()
-        self.wired: tuple[list[str], _engine.Wiring] | None = None
+        self.wired = LastWiring()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Source":
         return self
@@ -95,11 +96,8 @@ class Frozen(Tables):
     def _lookup(self, features: Any, pooled: bool, weighted: bool) -> Sequence[Tensor]:
         parts = parts_of(features, weighted)
         batch, weights = host_batch(parts), parts.weights
-        source, keys = self._source, features.keys()
-        wired = source.wired
-        if wired is None or wired[0] != keys:
-            wired = source.wired = (list(keys), source.native.wire(list(keys)))
-        outputs = source.native.lookup(wired[1], batch, pooled)
+        native = self._source.native
+        outputs = native.lookup(self._source.wired.of(features.keys(), native.wire), batch, pooled)
         if weights is not None and weights.requires_grad:
             return [_NoWeightGradient.apply(weights, outputs[0])]
         return list(map(from_dlpack, outputs))

@@ -19,6 +19,7 @@ from hashbag.tables.arrays import floats, from_dlpack, integers
 from hashbag.tables.config import TableSpec
 from hashbag.tables.lookahead import Lookahead
 from hashbag.tables.sentinel import RemoteSentinel, Sentinel
+from hashbag.tables.wiring import LastWiring
 
 if TYPE_CHECKING:
     from hashbag.ranks.store import ShardedStore
@@ -70,7 +71,7 @@ class TableGroup:
         self.optimizers: weakref.WeakSet[Listener] = weakref.WeakSet()
         # The other groups of the same model, whose gradients one `model.zero_grad()` also clears.
         self.siblings: weakref.WeakSet[TableGroup] = weakref.WeakSet()
-        self._wired: tuple[list[str], _engine.Wiring] | None = None
+        self._wired = LastWiring()
 
     @functools.cached_property
     def store(self) -> Any:
@@ -112,7 +113,7 @@ class TableGroup:
 
     def release_store(self) -> None:
         vars(self).pop("store", None)
-        self._wired, self.lanes = None, []
+        self._wired, self.lanes = LastWiring(), []
 
     def use_store(self, store: "ShardedStore") -> None:
         self.store, self.world = store, store.world
@@ -127,10 +128,7 @@ class TableGroup:
         raise error
 
     def wiring(self, keys: list[str]) -> _engine.Wiring:
-        wired = self._wired
-        if wired is None or wired[0] != keys:
-            wired = self._wired = (list(keys), self.store.wire(list(keys)))
-        return wired[1]
+        return self._wired.of(keys, self.store.wire)
 
     def ids(self, table: int) -> Tensor:
         return from_dlpack(self.store.ids(table))
