@@ -9,11 +9,6 @@ from hashbag.checkpoint.errors import CheckpointError
 from hashbag.tables.config import DTYPES, EmbeddingBagConfig, TableSpec
 
 Algorithm = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam"]
-_SPEC_NAMES = {
-    "embedding_dim": "dim",
-    "weight_init_min": "init_min",
-    "weight_init_max": "init_max",
-}
 
 
 @dataclass
@@ -55,12 +50,11 @@ class Config:
 
     @classmethod
     def of(cls, spec: TableSpec) -> "Config":
-        values: dict[str, Any] = spec._asdict() | {
+        values: dict[str, Any] = spec.by_public_name() | {
             "feature_names": list(spec.features),
-            "pooling": "mean" if spec.mean else "sum",
             "placement": "remote" if spec.remote else "host",
         }
-        return cls(**{f.name: values[_SPEC_NAMES.get(f.name, f.name)] for f in dataclasses.fields(cls)})
+        return cls(**{f.name: values[f.name] for f in dataclasses.fields(cls)})
 
     def public(self, name: str) -> EmbeddingBagConfig:
         fields: dict[str, Any] = vars(self) | {"dtype": DTYPES[self.dtype]}

@@ -23,12 +23,6 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 # Raise it with any change to what ranks send each other.
 _PROTOCOL = 2
-_FIELD_NAMES = {
-    "dim": "embedding_dim",
-    "features": "feature_names",
-    "init_min": "weight_init_min",
-    "init_max": "weight_init_max",
-}
 
 
 def distribute(
@@ -164,11 +158,8 @@ def _facts(groups: list[TableGroup]) -> dict[str, Any]:
     facts: dict[str, Any] = {"their tables": [[spec.name for spec in group.specs] for group in groups]}
     for group in groups:
         for table, spec in enumerate(group.specs):
-            fields = spec._asdict() | {"seed": group.seed_of(table)}
-            fields["pooling"] = "mean" if fields.pop("mean") else "sum"
+            fields = spec.by_public_name() | {"seed": group.seed_of(table)}
             fields["placement"] = (spec.placement or "host").partition(":")[0]  # each has its own folder
             del fields["reserve"]
-            facts |= {
-                f'{_FIELD_NAMES.get(name, name)} of table "{spec.name}"': v for name, v in fields.items()
-            }
+            facts |= {f'{name} of table "{spec.name}"': v for name, v in fields.items()}
     return facts

@@ -14,6 +14,13 @@ from hashbag import _engine
 
 DEFAULT_INIT_BOUND = 0.01
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The fields of a TableSpec that a configuration names differently.
+_PUBLIC_NAMES = {
+    "dim": "embedding_dim",
+    "features": "feature_names",
+    "init_min": "weight_init_min",
+    "init_max": "weight_init_max",
+}
 
 
 class PoolingType(str, enum.Enum):
@@ -108,6 +115,11 @@ class TableSpec(NamedTuple):
     def row_limit(self) -> int | None:
         """Past this the table is full."""
         return None if self.evict else self.max_rows
+
+    def by_public_name(self) -> dict[str, Any]:
+        fields = {_PUBLIC_NAMES.get(name, name): value for name, value in self._asdict().items()}
+        fields["pooling"] = "mean" if fields.pop("mean") else "sum"
+        return fields
 
     def native(self, seed: int | None = None, cacheable: bool = True) -> _engine.TableConfig:
         """A `seed` overrides the store's."""
